@@ -137,6 +137,10 @@ class Tier(Settings):
             raise Misfit(
                 ("litellm",), "is unused, as `base_url` is called directly. Use `litellm.api_base`"
             )
+        if self.api_key and "@" in urlsplit(self.base_url or "").netloc:
+            raise Misfit(
+                ("api_key",), "and the user in `base_url` would both set `Authorization`. Keep one"
+            )
         if self.supports.responses and self.litellm:
             raise Misfit(("supports", "responses"), "needs a `base_url` in place of `litellm`")
         if self.protocol:
@@ -181,11 +185,11 @@ class Tier(Settings):
         return cap
 
     @cached_property
-    def credentials(self) -> dict[str, str]:
+    def credentials(self) -> tuple[tuple[str, str], ...]:
         """The headers that a direct call carries."""
         key = self.api_key.get_secret_value() if self.api_key is not None else ""
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return headers | {name: value.get_secret_value() for name, value in self.headers.items()}
+        extra = tuple((name, value.get_secret_value()) for name, value in self.headers.items())
+        return (("Authorization", f"Bearer {key}"), *extra) if key else extra
 
     @cached_property
     def identity(self) -> str:

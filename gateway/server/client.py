@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from time import monotonic
-from types import TracebackType
 
-from starlette.types import Receive, Send
+from starlette.types import Send
 
+from tierwise.gateway.deadlines import Deadline, SharedTimer
 from tierwise.gateway.dialects.errors import error_body
+from tierwise.gateway.server.line import Line
 from tierwise.gateway.sse import KEEP_ALIVE
 from tierwise.policies.errors import RequestError, UpstreamError
 
@@ -16,9 +18,7 @@ HeaderList = list[tuple[bytes, bytes]]
 
 KEEP_ALIVE_S = 10.0
 CLIENT_LEFT = 499
-# Watching takes a task of its own, which a request that is over sooner than this is spared.
-_WATCH_AFTER_S = 0.05
-_TICK_S = 1.0
+_LAST_WORD_S = 1.0
 _JSON = (b"content-type", b"application/json")
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -31,43 +31,62 @@ def client_left() -> RequestError:
     return RequestError("The client left.", status=CLIENT_LEFT, code="client_left")
 
 
-class Client:
+class Client(Deadline):
     """As a context manager, it interrupts its block if the client leaves or time runs out."""
 
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, timer: SharedTimer, line: Line, send: Send) -> None:
+        super().__init__(timer)
         self.started = False
-        self.stall_s = float("inf")  # the longest that a live stream may send nothing
-        # On a stream, the headers to send if a keep-alive is due before the answer.
-        self.early_headers: Callable[[], HeaderList] | None = None
-        self._receive = receive
+        self._line = line
         self._send = send
-        self._interruption: RequestError | UpstreamError | None = None
-        self._watcher: asyncio.Task[None] | None = None
+        self._stall_s = inf
+        self._keeping_alive: asyncio.Task[None] | None = None
 
-    def watch(self, deadline_s: float) -> "Client":
-        self._deadline_s = deadline_s
+    def watch(
+        self, deadline_s: float, early_headers: Callable[[], HeaderList] | None = None
+    ) -> "Client":
+        """A stream is given `early_headers`, to send if a keep-alive is due before the answer."""
+        self._deadline_s, self._early_headers = deadline_s, early_headers
         self._began = self._progress_at = self._sent_at = monotonic()
+        self.due_at = self._next_due()
         return self
 
-    async def __aenter__(self) -> None:
-        task = asyncio.current_task()
-        assert task
-        self._task = task
-        self._timer = task.get_loop().call_later(_WATCH_AFTER_S, self._start_watching)
+    def limit_stalls(self, stall_s: float) -> None:
+        """Inside the block: from now on, nothing may stand still for longer than this."""
+        self._stall_s, self._progress_at = stall_s, monotonic()
+        self.due_at = self._next_due()
+        self._timer.keep(self)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, _error: object, _trace: TracebackType | None
-    ) -> None:
-        self._timer.cancel()
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.cancel()
-            await asyncio.wait([watcher])
-        if self._interruption and kind is asyncio.CancelledError and not self._task.uncancel():
-            raise self._interruption from None
+    def __enter__(self) -> None:
+        if self._line.is_closing():
+            raise client_left()
+        super().__enter__()
+        self._line.watch(self._leave)
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
+        self._line.watch(None)
+        self._early_headers = None  # a cycle would keep the whole request until a collection
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+        super().__exit__(kind, error, trace)
+
+    def fall_due(self, now: float) -> None:
+        if now >= self._began + self._deadline_s:
+            message = f"The request passed its deadline of {self._deadline_s:g} s."
+            return self.interrupt(UpstreamError(message, status=504, code="deadline"))
+        if now >= self._progress_at + self._stall_s:
+            message = f"The stream stood still for {self._stall_s:g} s."
+            return self.interrupt(UpstreamError(message, status=504, code="timeout"))
+        if self._early_headers and now >= self._sent_at + KEEP_ALIVE_S:
+            self._sent_at = now
+            if self._keeping_alive is None or self._keeping_alive.done():
+                self._keeping_alive = asyncio.create_task(self._keep_alive(self._early_headers()))
+        self.due_at = self._next_due()
+        return None
 
     async def send_json(self, status: int, headers: HeaderList, body: bytes) -> None:
         headers += (_JSON, (b"content-length", b"%d" % len(body)))
+        self._line.joins_next = True
         await self.start(status, headers)
         await self._send({"type": "http.response.body", "body": body})
 
@@ -97,36 +116,16 @@ class Client:
     async def end_stream(self, piece: bytes) -> None:
         """The last word to a client that may have stopped reading."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_TICK_S):
+            async with asyncio.timeout(_LAST_WORD_S):
                 await self.send_piece(piece, last=True)
 
-    def _start_watching(self) -> None:
-        self._watcher = asyncio.create_task(self._interrupt_when_due())
+    def _next_due(self) -> float:
+        due_at = min(self._began + self._deadline_s, self._progress_at + self._stall_s)
+        return min(due_at, self._sent_at + KEEP_ALIVE_S) if self._early_headers else due_at
 
-    async def _interrupt_when_due(self) -> None:
-        while self._interruption is None:
-            self._interruption = self._overdue()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(_TICK_S, self._deadline_s / 4, self.stall_s / 4)):
-                    self._interruption = self._interruption or await self._keep_alive_and_listen()
-        self._task.cancel()
+    def _leave(self) -> None:
+        self.interrupt(client_left())
 
-    def _overdue(self) -> UpstreamError | None:
-        now = monotonic()
-        if now - self._began > self._deadline_s:
-            message = f"The request passed its deadline of {self._deadline_s:g} s."
-            return UpstreamError(message, status=504, code="deadline")
-        if now - self._progress_at > self.stall_s:
-            message = f"The stream stood still for {self.stall_s:g} s."
-            return UpstreamError(message, status=504, code="timeout")
-        return None
-
-    async def _keep_alive_and_listen(self) -> RequestError | None:
-        now = monotonic()
-        if self.early_headers and now - self._sent_at > KEEP_ALIVE_S:
-            self._sent_at = now
-            await self.start_stream(self.early_headers())
-            await self._send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
-        if (await self._receive())["type"] == "http.disconnect":
-            return client_left()
-        return None
+    async def _keep_alive(self, headers: HeaderList) -> None:
+        await self.start_stream(headers)
+        await self._send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})

@@ -6,11 +6,13 @@ headers, and uvicorn would serve the request without its body.
 
 import asyncio
 from http import HTTPStatus
+from typing import cast
 
 from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tierwise.gateway.dialects.errors import error_body
+from tierwise.gateway.server.line import Line
 from tierwise.policies.errors import RequestError
 
 MOST_HEADER_BYTES = 64 * 1024
@@ -26,11 +28,15 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._line = Line(transport, self.flow)
+        self.transport = cast(asyncio.Transport, self._line)
+        self.app_state = self.app_state | {"line": self._line}
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         super().connection_lost(exc)
+        self._line.lost()
 
     def data_received(self, data: bytes) -> None:
         self._bytes_without_body += len(data)

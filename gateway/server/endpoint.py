@@ -33,7 +33,8 @@ class Endpoint(ABC):
         self.services = services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        services, client = self.services, Client(receive, send)
+        services = self.services
+        client = Client(services.runtime.models.timer, scope["state"]["line"], send)
         intake, snapshot = services.intake, services.runtime.snapshot
         headers: Headers = dict(scope["headers"])
         try:

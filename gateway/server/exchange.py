@@ -46,10 +46,9 @@ class Exchange:
     async def run(self) -> None:
         client, stream = self._client, self._case.request.stream
         error: RequestError | UpstreamError | None = None
-        if stream:
-            client.early_headers = self._early_headers
+        deadline_s, delivered = self._snapshot.config.limits.deadline_s, False
         try:
-            async with client.watch(self._snapshot.config.limits.deadline_s):
+            with client.watch(deadline_s, self._early_headers if stream else None):
                 call = await self._decide()
                 last = await self._relay(call) if stream else call.held
             # First, as the client may bring its next turn to another replica at once.
@@ -60,15 +59,16 @@ class Exchange:
                 await client.send_piece(last, last=True)
             else:
                 await client.send_json(200, self._headers(), last)
+            delivered = True
             await self._services.intake.take_turns()
         except (RequestError, UpstreamError) as caught:
             error = caught
             await self._report(caught)
         except BaseException:
-            error = UpstreamError("The gateway stopped.", status=500, code="interrupted")
+            if not delivered:
+                error = UpstreamError("The gateway stopped.", status=500, code="interrupted")
             raise
         finally:
-            client.early_headers = None  # a cycle would keep the whole request until a collection
             self._record(error)
 
     async def _decide(self) -> Call:
@@ -106,7 +106,7 @@ class Exchange:
         client = self._client
         await client.start_stream(self._headers())
         piece, call.held = call.held, b""
-        client.stall_s = call.tier.timeout_s
+        client.limit_stalls(call.tier.timeout_s)
         if self._case.request.hosted and self._inbound.stores and call.reader:
             # A background response outlives its stream, and may be fetched or cancelled meanwhile.
             self._store(call.tier, call.reader.answer(), piece)
@@ -154,7 +154,8 @@ class Exchange:
         if verdict := self._verdict:
             headers.append((b"x-tierwise-tier", verdict.served.tier.name.encode()))
             headers.append((b"x-tierwise-reason", verdict.reason.encode()))
-        if not calls[-1].source and self._case.top.price:  # a passed-through model has none
+        # A passed-through model has no price.
+        if calls and not calls[-1].source and self._case.top.price:
             cost = self._snapshot.config.cost_usd
             cost_usd = sum([cost(call.tier, call.close()) for call in calls])
             headers.append((b"x-tierwise-cost-usd", b"%.10f" % cost_usd))

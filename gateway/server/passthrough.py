@@ -22,6 +22,7 @@ from tierwise.gateway.server.client import Client
 from tierwise.gateway.server.endpoint import Arrival, Endpoint
 from tierwise.gateway.server.stored import Stored, not_found
 from tierwise.gateway.upstreams.direct import HttpSource, endpoint
+from tierwise.gateway.upstreams.pool import HeaderPairs
 from tierwise.gateway.upstreams.secrets import scrub
 from tierwise.gateway.wire import decode_json, encode_json
 from tierwise.policies.config import MEGABYTE, Config
@@ -165,10 +166,10 @@ class PassthroughEndpoint(Endpoint):
             raise _unsupported(tier, "Give it the provider's OpenAI-compatible `base_url`")
         url = endpoint(tier.base_url, f"/{path}")
         query = QueryParams(scope["query_string"]).multi_items()
-        client.stall_s = tier.timeout_s
         source: HttpSource | None = None
         try:
-            async with client.watch(config.limits.deadline_s):
+            with client.watch(config.limits.deadline_s):
+                client.limit_stalls(tier.timeout_s)
                 source = await self.services.runtime.models.direct.send(
                     tier,
                     scope["method"],
@@ -224,8 +225,9 @@ def _is_fenced(config: Config, case: Case) -> bool:
     return case.allowed is not None or any(tier.model for tier in below_floor)
 
 
-def _forwarded(headers: Headers) -> dict[str, str]:
-    return {n.decode(): headers[n].decode("latin-1") for n in _REQUEST_HEADERS if n in headers}
+def _forwarded(headers: Headers) -> HeaderPairs:
+    given = [name for name in _REQUEST_HEADERS if name in headers]
+    return tuple((name.decode(), headers[name].decode("latin-1")) for name in given)
 
 
 def _page(items: list[Json], query: QueryParams) -> Json:

@@ -4,43 +4,43 @@ import re
 import secrets
 from functools import lru_cache
 from importlib.metadata import version
-from io import BytesIO
 
-import aiohttp
 from yarl import URL
 
 from tierwise.gateway.sse import EventParser
+from tierwise.gateway.upstreams.pool import FAILURES, HeaderPairs, Pool, Reply
 from tierwise.gateway.wire import Fields, encode_json
 from tierwise.policies.errors import UpstreamError
 from tierwise.policies.tier import Tier
 
 # Names this process, so that it knows a request of its own that has come back to it.
 USER_AGENT = f"tierwise/{version('tierwise')} ({secrets.token_hex(4)})"
-_CONNECT_TIMEOUT_S = 10
+_AGENT = (("User-Agent", USER_AGENT),)
+_JSON = (("Content-Type", "application/json"),)
 _MOST_ERROR_BYTES = 64 * 1024
 _SECONDS_OR_DATE = re.compile(r"[\d.]{1,9}|\w{3}, \d\d \w{3} \d{4} [\d:]{8} GMT", re.ASCII)
-_MOST_AT_ONCE_BYTES = 1024 * 1024  # a larger body is written in pieces, between other work
-_JSON = {"Content-Type": "application/json"}
 
 
 class HttpSource:
-    def __init__(self, response: aiohttp.ClientResponse, most_bytes: int) -> None:
-        self._response = response
+    def __init__(self, reply: Reply, most_bytes: int) -> None:
+        self.close = reply.close
+        self._head = reply.head
+        self._content = reply.content
         self._bytes_left = most_bytes
         self._parser: EventParser | None = None
 
     @property
     def status(self) -> int:
-        return self._response.status
+        return self._head.code
 
     def headers(self, names: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
-        sent = ((name.lower(), value) for name, value in self._response.raw_headers)
+        sent = ((name.lower(), value) for name, value in self._head.raw_headers)
         return [(name, value) for name, value in sent if name.decode("latin-1") in names]
 
     async def piece(self) -> bytes:
         try:
-            piece = await self._response.content.readany()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            piece = await self._content.readany()
+        except FAILURES as error:
             raise UpstreamError("The upstream broke off its reply.", code="reset") from error
         self._bytes_left -= len(piece)
         if self._bytes_left < 0:
@@ -49,7 +49,7 @@ class HttpSource:
 
     async def body(self) -> bytes:
         pieces = []
-        while not self._response.content.at_eof():
+        while not self._content.at_eof():
             pieces.append(await self.piece())
         return b"".join(pieces)
 
@@ -59,19 +59,10 @@ class HttpSource:
         self._parser = self._parser or EventParser()
         return self._parser.feed(piece)
 
-    def close(self) -> None:
-        # A connection that was read to its end is already back in the pool.
-        self._response.close()
-
 
 class Direct:
     def __init__(self) -> None:
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": USER_AGENT},
-        )
+        self._pool = Pool()
 
     async def post(self, tier: Tier, path: str, fields: Fields, most_bytes: int) -> HttpSource:
         assert tier.base_url
@@ -79,37 +70,26 @@ class Direct:
         return await self.send(tier, "POST", url, _JSON, encode_json(fields), most_bytes)
 
     async def send(
-        self,
-        tier: Tier,
-        method: str,
-        url: URL,
-        headers: dict[str, str],
-        body: bytes,
-        most_bytes: int,
+        self, tier: Tier, method: str, url: URL, headers: HeaderPairs, body: bytes, most_bytes: int
     ) -> HttpSource:
+        """A redirect is a refusal: it would lead to a host that nobody configured."""
         try:
-            response = await self.session.request(
-                method,
-                url,
-                data=BytesIO(body) if len(body) > _MOST_AT_ONCE_BYTES else body or None,
-                headers=headers | tier.credentials,
-                allow_redirects=False,  # a redirect would lead to a host nobody configured
-            )
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+            reply = await self._pool.send(method, url, _AGENT + headers + tier.credentials, body)
+        except (*FAILURES, ValueError) as error:
             raise unreachable(tier, error) from error
-        if 200 <= response.status < 300:
-            return HttpSource(response, most_bytes)
-        source = HttpSource(response, _MOST_ERROR_BYTES)
+        status = reply.head.code
+        if 200 <= status < 300:
+            return HttpSource(reply, most_bytes)
         try:
-            said = await source.body()
+            said = await HttpSource(reply, _MOST_ERROR_BYTES).body()
         except UpstreamError:
             said = None
         finally:
-            source.close()
-        raise refused(tier, response.status, said, response.headers.get("Retry-After"))
+            reply.close()
+        raise refused(tier, status, said, reply.head.headers.get("Retry-After"))
 
     async def close(self) -> None:
-        await self.session.close()
+        await self._pool.close()
 
 
 @lru_cache(maxsize=256)

@@ -1,9 +1,9 @@
 """Asks one model, through the right transport, allowing for what it turns out not to take."""
 
-import asyncio
 import re
 from time import monotonic
 
+from tierwise.gateway.deadlines import Deadline, SharedTimer
 from tierwise.gateway.dialects.base import Inbound, Outbound
 from tierwise.gateway.upstreams.breaker import Breakers
 from tierwise.gateway.upstreams.bridge import Bridge
@@ -27,6 +27,7 @@ class Models:
     def __init__(self) -> None:
         self.direct = Direct()
         self.breakers = Breakers()
+        self.timer = SharedTimer()
         self._litellm = ViaLiteLLM()
         self._bridge = Bridge(self.direct, self._litellm)
         self._refused_until: dict[tuple[object, ...], float] = {}
@@ -43,7 +44,7 @@ class Models:
             return call.close()
         prefix = None
         try:
-            async with asyncio.timeout(tier.timeout_s):
+            with Deadline(self.timer, monotonic() + tier.timeout_s):
                 call.source = await self._open(config, call, inbound, ask, stream)
                 if stream:
                     prefix = await call.hold(ask.hold, inbound.request.prompt_tokens)

@@ -81,6 +81,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ("one_of: [yes, no, 007]", "python: 'nowhere:f'", ':15: .*cannot load "nowhere"'),
         ("one_of: [yes, no, 007]", "json_schema: {type: 7}", ":15: .*not a usable JSON Schema"),
         ("start: small", "hold: some", ":13: tasks.vote.hold must be a number of tokens"),
+        (
+            "model: one\n    base_url: http://",
+            "model: one\n    api_key: key\n    base_url: http://me:pass@",
+            r":4: tiers\[0\].api_key and the user in `base_url`.*Keep one",
+        ),
         (CLEAN, "", ":1: tiers is missing"),
         (CLEAN, "tiers: &a [*a]", "holds itself"),
     ],

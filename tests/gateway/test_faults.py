@@ -65,6 +65,15 @@ def chunks(*choices, done=True, **last_fields):
     return script
 
 
+def raw_request(gateway, **fields):
+    """An open socket on which a chat request has been sent."""
+    body = json.dumps(fields)
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    connection = socket.create_connection(("127.0.0.1", gateway.http.base_url.port))
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
+
+
 def text_of(response):
     choices = [choice for event in events_of(response.text) for choice in event.get("choices", ())]
     return "".join(choice["delta"].get("content") or "" for choice in choices)
@@ -91,7 +100,6 @@ def test_a_rejected_draft_is_cancelled_and_costs_only_its_prefix(rig):
 def test_a_waiting_client_is_kept_alive_between_events(rig, monkeypatch):
     gateway, upstream = rig
     monkeypatch.setattr(client, "KEEP_ALIVE_S", 0.02)
-    monkeypatch.setattr(client, "_TICK_S", 0.02)
     upstream.script["small-model"] = Reply("", delay_s=0.4)
     response = gateway.post(stream=True)
     blocks = response.text.removesuffix("\n\n").split("\n\n")
@@ -321,10 +329,7 @@ def test_an_outage_costs_one_call_per_tier_whatever_the_sdk_would_retry(rig, sta
 def test_a_client_that_leaves_cancels_the_call_and_is_billed_for_it(rig, stream):
     gateway, upstream = rig
     upstream.script["small-model"] = Reply("", delay_s=60)
-    body = json.dumps({"model": "auto", "messages": HELLO, "stream": stream})
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-    with socket.create_connection(("127.0.0.1", gateway.http.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    with raw_request(gateway, model="auto", messages=HELLO, stream=stream):
         eventually(lambda: upstream.requests)
     eventually(lambda: upstream.cancelled == ["small-model"])
     (trace,) = eventually(
@@ -336,6 +341,25 @@ def test_a_client_that_leaves_cancels_the_call_and_is_billed_for_it(rig, stream)
     )
     assert trace.cost_usd > 0
     assert upstream.models == ["small-model"]
+
+
+def test_a_client_that_leaves_after_a_large_body_is_noticed_too(rig):
+    gateway, upstream = rig
+    upstream.script["large-model"] = Reply("", delay_s=60)
+    with raw_request(gateway, model="large", messages=[{"role": "user", "content": LONG * 100}]):
+        eventually(lambda: upstream.requests)
+    eventually(lambda: upstream.cancelled == ["large-model"])
+
+
+def test_clients_that_leave_at_once_leave_nothing_running(start_gateway, upstream, caplog):
+    gateway = start_gateway()
+    upstream.script["small-model"] = Reply("", delay_s=60)
+    for index in range(40):
+        raw_request(gateway, model="auto", messages=HELLO, stream=index % 2 == 0).close()
+    traces = eventually(lambda: len(found := gateway.records(TRACES)) == 40 and found)
+    assert {trace.error for trace in traces} == {"client_left"}
+    eventually(lambda: len(upstream.cancelled) == len(upstream.requests))
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_a_tier_that_points_at_the_gateway_itself_does_not_loop(start_gateway, upstream):
@@ -368,7 +392,7 @@ def test_a_key_that_an_upstream_repeats_reaches_no_sink(upstream, tmp_path):
 
     secrets = {"api_key": "sk-CANARY/one", "headers": {"X-Extra": "CANARY-two"}}
     secrets["base_url"] = f"{upstream.url}?key=CANARY-three"
-    dead = secrets | {"base_url": f"http://user:CANARY-four@127.0.0.1:{free_port()}/v1"}
+    dead = {"base_url": f"http://user:CANARY-four@127.0.0.1:{free_port()}/v1?key=CANARY-five"}
     tiers = upstream.tiers(small=dead, medium=secrets, large=secrets | NATIVE)
     upstream.script |= {"medium-model": leaking, "large-model": leaking}
     config = {"tiers": tiers, "tasks": FROM_SMALL, "passthrough": ["other-model"]}

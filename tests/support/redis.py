@@ -9,6 +9,7 @@ import redis
 
 from tests.support.needs import need_program
 from tests.support.serving import eventually, free_port
+from tests.support.tls import self_signed
 
 
 class RedisServer:
@@ -58,11 +59,7 @@ class RedisServer:
 @contextmanager
 def redis_with_tls(folder):
     """Yields a URL with a password and the certificate to trust."""
-    key, certificate, port = folder / "key.pem", folder / "certificate.pem", free_port()
-    request = [need_program("openssl"), "req", "-x509", "-nodes", "-subj", "/CN=localhost"]
-    request += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]
-    request += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run(request, check=True, capture_output=True)
+    (certificate, key), port = self_signed(folder), free_port()
     tls = ["--port", 0, "--tls-port", port, "--tls-auth-clients", "no"]
     tls += ["--tls-cert-file", certificate, "--tls-key-file", key]
     with RedisServer(folder, *tls, "--requirepass", "pass/word", port=port):

@@ -59,7 +59,7 @@ def cli(*arguments, cwd=None, env=None, stdin=None):
 
 
 @contextmanager
-def serve_aiohttp(app, port=0):
+def serve_aiohttp(app, port=0, tls=None):
     """Yields the base URL, ending in /v1. A handler is cancelled when its caller leaves."""
     loop = asyncio.new_event_loop()
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
@@ -69,11 +69,11 @@ def serve_aiohttp(app, port=0):
 
     async def start():
         await runner.setup()
-        await web.SockSite(runner, listener, backlog=4096).start()
+        await web.SockSite(runner, listener, backlog=4096, ssl_context=tls).start()
 
     asyncio.run_coroutine_threadsafe(start(), loop).result()
     try:
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}/v1"
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)

@@ -1,0 +1,145 @@
+"""What a tier's server sees of a direct call, and the forms in which it may reply."""
+
+import asyncio
+import gzip
+import ssl
+from base64 import b64encode
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+import uvloop
+from yarl import URL
+
+from tests.support.serving import gateway_process, serve_aiohttp, write_config
+from tests.support.tls import self_signed
+from tests.support.upstream import Upstream
+from tierwise.gateway.upstreams.pool import Pool
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+ZIPPED = gzip.compress(b"ok")
+LARGE = bytes(range(256)) * 100_000  # more than the sockets' buffers hold
+
+
+class Server:
+    """Gives every request the same bytes, and keeps what it was sent."""
+
+    def __init__(self, reply=OK, *, reads_body=True, closes=False):
+        self.reply, self.reads_body, self.closes = reply, reads_body, closes
+        self.requests, self.writers = [], []
+
+    async def serve(self, reader, writer):
+        self.writers.append(writer)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while not writer.is_closing():
+                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().splitlines()
+                headers = sorted(tuple(line.split(": ", 1)) for line in lines)
+                size = int(dict(headers).get("Content-Length", 0)) * self.reads_body
+                self.requests.append((first, headers, await reader.readexactly(size)))
+                writer.write(self.reply)
+                if self.closes:
+                    writer.close()
+                if not self.reads_body:
+                    return
+
+    @asynccontextmanager
+    async def pool(self):
+        pool, listener = Pool(), await asyncio.start_server(self.serve, "127.0.0.1", 0)
+        port = listener.sockets[0].getsockname()[1]
+        self.url = URL(f"http://127.0.0.1:{port}/v1/path?a=b c")
+        try:
+            yield pool
+        finally:
+            await pool.close()
+            listener.close()
+            for writer in self.writers:
+                writer.transport.abort()
+
+
+def call(server, *bodies, method="POST", headers=(), user=None):
+    """Each reply's status and body."""
+
+    async def run():
+        replies = []
+        async with server.pool() as pool:
+            for body in bodies:
+                url = server.url.with_user(user)
+                reply = await pool.send(method, url, headers, body)
+                replies.append((reply.head.code, await reply.content.read()))
+                reply.close()
+        return replies
+
+    return uvloop.run(run())
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        OK,
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n" + OK,
+        b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: %d\r\n\r\n%b"
+        % (len(ZIPPED), ZIPPED),
+    ],
+)
+def test_one_connection_carries_bodies_of_every_size_whole(reply):
+    server, bodies = Server(reply), [b"long enough", b"", LARGE, b"x"]
+    assert call(server, *bodies) == [(200, b"ok")] * 4
+    assert [body for _, _, body in server.requests] == bodies
+    assert len(server.writers) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "closes"),
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\nok", True),
+        (OK.replace(b"OK\r\n", b"OK\r\nconnection: close\r\n"), False),
+        (OK + OK.replace(b"ok", b"no"), False),
+    ],
+)
+def test_a_connection_that_is_ended_or_holds_a_stray_reply_is_not_used_again(reply, closes):
+    server = Server(reply, closes=closes)
+    assert call(server, b"1", b"2") == [(200, b"ok")] * 2
+    assert len(server.writers) == 2
+
+
+def test_a_refusal_is_read_though_the_server_stops_reading_the_body():
+    server = Server(OK.replace(b"200 OK", b"413 Too Large"), reads_body=False)
+    assert call(server, LARGE, LARGE) == [(413, b"ok")] * 2
+    assert len(server.writers) == 2
+
+
+def test_the_later_of_two_headers_counts_and_a_user_in_the_url_is_basic_auth():
+    server = Server(OK.replace(b"OK\r\n", b"OK\r\nset-cookie: a=b\r\n"))
+    headers = (("User-Agent", "ours"), ("User-agent", "theirs"), ("Accept-Encoding", "gzip"))
+    call(server, b"", b"", method="GET", headers=headers, user="me")
+    expected = [
+        ("Accept", "*/*"),
+        ("Accept-Encoding", "gzip"),
+        ("Authorization", f"Basic {b64encode(b'me:').decode()}"),
+        ("Host", f"127.0.0.1:{server.url.port}"),
+        ("User-agent", "theirs"),
+    ]
+    assert server.requests == [("GET /v1/path?a=b+c HTTP/1.1", expected, b"")] * 2
+
+
+def test_a_header_cannot_start_another():
+    server = Server()
+    with pytest.raises(ValueError, match="injection"):
+        call(server, b"{}", headers=(("X-Note", "a\r\nX-Other: b"),))
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_a_tier_is_called_over_tls_only_if_its_certificate_is_trusted(tmp_path, trusted):
+    (certificate, key), upstream = self_signed(tmp_path), Upstream()
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    env = {"SSL_CERT_FILE": str(certificate)} if trusted else {}
+    prompts = ["Hello", "word " * 600_000]
+    with (
+        serve_aiohttp(upstream.app, tls=tls) as upstream.url,
+        gateway_process(write_config(tmp_path, {"tiers": upstream.tiers()}), env=env) as gateway,
+    ):
+        statuses = [gateway.post(text, stream=text == "Hello").status_code for text in prompts]
+    assert statuses == [200 if trusted else 502] * 2
+    assert [body["messages"][0]["content"] for body in upstream.requests] == prompts * trusted
