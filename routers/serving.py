@@ -3,7 +3,7 @@
 from bisect import bisect
 from collections.abc import Sequence
 from math import exp, inf, sqrt
-from operator import gt
+from operator import gt, mul
 from zlib import crc32
 
 import numpy as np
@@ -58,14 +58,15 @@ def load_plan(config: Config, task_name: str, plan_id: str, model: bytes) -> Pla
 class TextReader:
     def __init__(self, model: TextModel) -> None:
         self._weights = model.weights.astype(np.float32)
-        self._scales = model.scales
+        self._scales: list[float] = model.scales.tolist()
 
     def read(self, data: bytes) -> tuple[list[float], float]:
         """The heads' values, and the text's novelty."""
         found = buckets(data)
-        sums = _ONES[: len(found)].dot(self._weights.take(found, 0)) * self._scales
-        heads: list[float] = (sums / (sqrt(sums.item(-2)) or 1.0)).tolist()
-        return heads[:-2], sums.item(-1) / len(found)
+        sums = _ONES[: len(found)].dot(self._weights.take(found, 0)).tolist()
+        *heads, squares, novelty = map(mul, sums, self._scales)
+        norm = sqrt(squares) or 1.0
+        return [head / norm for head in heads], novelty / len(found)
 
 
 class LearnedPredictor:
