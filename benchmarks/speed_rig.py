@@ -26,6 +26,7 @@ from tests.support.serving import TIERWISE, cli, eventually, free_port, write_co
 KEY = "sk-benchmark-0123456789"
 HEADERS = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
 CHAT = "/v1/chat/completions"
+WRK_SCRIPT = Path(__file__).with_name("speed_wrk.lua")
 PRICES = {"small": 0.1, "medium": 2, "large": 10}
 
 
@@ -61,6 +62,16 @@ class Server:
         time.sleep(0.3)  # the last traces are written after the last reply
         cpu_us = (self.cpu_s() - before) * 1e6 / len(times)
         return Load(len(times), errors, median(times) * 1e6, cpu_us, peak_mb)
+
+    def wrk_median_us(self, bodies, seconds):
+        """At one connection."""
+        lines = "\n".join(map(json.dumps, bodies))
+        command = ["wrk", "-t1", "-c1", f"-d{seconds}s", "-s", WRK_SCRIPT, self.url + CHAT]
+        command += [f"-H{name}: {value}" for name, value in HEADERS.items()]
+        done = subprocess.run(command, input=lines, capture_output=True, text=True, check=True)
+        median_us, errors = map(int, done.stdout.splitlines()[-1].split())
+        assert not errors, done.stdout
+        return median_us
 
     async def _drive(self, bodies, connections, seconds, path):
         times, errors, peak_mb, end = [], 0, 0, time.perf_counter() + seconds
