@@ -46,7 +46,7 @@ class Exchange:
     async def run(self) -> None:
         client, stream = self._client, self._case.request.stream
         error: RequestError | UpstreamError | None = None
-        deadline_s, delivered = self._snapshot.config.limits.deadline_s, False
+        deadline_s = self._snapshot.config.limits.deadline_s
         try:
             with client.watch(deadline_s, self._early_headers if stream else None):
                 call = await self._decide()
@@ -59,14 +59,11 @@ class Exchange:
                 await client.send_piece(last, last=True)
             else:
                 await client.send_json(200, self._headers(), last)
-            delivered = True
-            await self._services.intake.take_turns()
         except (RequestError, UpstreamError) as caught:
             error = caught
             await self._report(caught)
         except BaseException:
-            if not delivered:
-                error = UpstreamError("The gateway stopped.", status=500, code="interrupted")
+            error = UpstreamError("The gateway stopped.", status=500, code="interrupted")
             raise
         finally:
             self._record(error)
