@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +13,7 @@ from msgspec import Struct
 from tierwise.distill.modelfile import go_template, modelfile
 from tierwise.distill.training_sets import TrainingRow
 from tierwise.policies.errors import InputError
+from tierwise.policies.progress import Progress
 from tierwise.policies.request import Json
 
 MERGED, ADAPTER, MODELFILE = "model", "adapter", "Modelfile"
@@ -50,7 +51,7 @@ def train_lora(
     rows: Sequence[TrainingRow],
     folder: Path,
     settings: LoraSettings,
-    progress: Callable[[str, float], None],
+    progress: Progress,
 ) -> LoraResult:
     """Train on the rows' final answers alone. Writes the adapter, and the model merged with it."""
     # TRL reports each run to Hugging Face unless this is set before the import.

@@ -5,7 +5,7 @@ training row is answered by a student trained without that row's conversation, a
 calibration rows by the student that will serve.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from tierwise.policies.config import Config
 from tierwise.policies.extraction import comparable
 from tierwise.policies.graders import row_grader, score
 from tierwise.policies.plans import Student
+from tierwise.policies.progress import Progress
 from tierwise.policies.replay import Example
 from tierwise.policies.rows import FAILURE, FEEDBACK, Outcome
 from tierwise.routers.certificate import Fit
@@ -32,7 +33,7 @@ def fit_with_student(
     task_name: str,
     examples: Sequence[Example],
     *,
-    progress: Callable[[str, float], None] | None = None,
+    progress: Progress | None = None,
 ) -> tuple[Fit, bytes | None]:
     """The fit, and the student that it was certified with, if the task can have one."""
     report = progress or (lambda stage, done: None)

@@ -17,8 +17,8 @@ _DENSE_BYTES_PER_TOKEN = 3
 _TOKENS_PER_MESSAGE = 8
 _TOKENS_PER_ATTACHMENT = 1000
 _REMINDER_OPEN, _REMINDER_CLOSE = "<system-reminder>", "</system-reminder>"
-_SIGNED_MESSAGE_FIELDS = ("thinking_blocks", "reasoning_details", "reasoning_items")
-_SIGNED_CALL_FIELDS = ("extra_content", "provider_specific_fields")
+SIGNED_MESSAGE_FIELDS = ("thinking_blocks", "reasoning_details", "reasoning_items")
+SIGNED_CALL_FIELDS = ("extra_content", "provider_specific_fields")
 
 
 class Request(Struct, kw_only=True):
@@ -172,9 +172,9 @@ def _last_call_id(calls: object, index: int) -> str:
 
 
 def _is_signed(message: Json, calls: list[Json]) -> bool:
-    return any(map(message.get, _SIGNED_MESSAGE_FIELDS)) or any(
+    return any(map(message.get, SIGNED_MESSAGE_FIELDS)) or any(
         # LiteLLM carries Gemini's thought signature inside the call id.
-        "__thought__" in str(call.get("id")) or any(map(call.get, _SIGNED_CALL_FIELDS))
+        "__thought__" in str(call.get("id")) or any(map(call.get, SIGNED_CALL_FIELDS))
         for call in calls
     )
 

@@ -16,6 +16,7 @@ from tierwise.policies.checks import inspect
 from tierwise.policies.config import Config
 from tierwise.policies.plans import Attempt, RulePlan
 from tierwise.policies.priced import Predictor, PricedPlan
+from tierwise.policies.progress import Progress
 from tierwise.policies.replay import Example
 from tierwise.policies.split import CALIBRATION_SHARE
 from tierwise.policies.task import Task
@@ -49,7 +50,6 @@ from tierwise.routers.fitting import (
 from tierwise.routers.model import Array
 from tierwise.routers.serving import LearnedPredictor
 from tierwise.routers.table import FEWEST_ROWS, FOLDS, fold_of
-from tierwise.routers.training import Progress
 
 _RESAMPLES = 500
 _WORTHWHILE = 0.9  # routing pays at or below this share of the top tier's cost

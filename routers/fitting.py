@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from tierwise.policies.config import Config
 from tierwise.policies.errors import InputError
 from tierwise.policies.priced import PricedPlan, Rung
+from tierwise.policies.progress import Progress
 from tierwise.policies.replay import Example
 from tierwise.policies.rows import FAILURE, FEEDBACK
 from tierwise.policies.split import CALIBRATION_SHARE
@@ -30,7 +31,7 @@ from tierwise.routers.certifying import (
 from tierwise.routers.model import Model, dump_model, load_model
 from tierwise.routers.serving import LearnedPredictor
 from tierwise.routers.table import FEWEST_ROWS, Table, tabulate
-from tierwise.routers.training import Progress, train
+from tierwise.routers.training import train
 
 _FEWEST_TRAINING_ROWS = 2 * FEWEST_ROWS
 _FEWEST_CHOSEN_ROWS = 200

@@ -1,10 +1,9 @@
 """Trains a model. Each stage learns from the held-out predictions of the one before it."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tierwise.policies.priced import Rung
+from tierwise.policies.progress import Progress
 from tierwise.policies.task import Task
 from tierwise.routers.classifiers import fit_classifiers
 from tierwise.routers.familiarity import fit_familiar
@@ -16,8 +15,6 @@ from tierwise.routers.regression import log_linear
 from tierwise.routers.table import Table
 from tierwise.routers.text import fit_text
 from tierwise.routers.uncertainty import fit_uncertainty
-
-Progress = Callable[[str, float], None]
 
 _TEXT_PENALTY = 6.0
 _COST_PENALTY = 3.0

@@ -8,10 +8,9 @@ from tierwise.gateway.store.base import Store
 from tierwise.gateway.store.logs import FAILURES, FEEDBACK
 from tierwise.gateway.store.plans import FROM_AUDITS, PLANS, PlanRecord, publish
 from tierwise.policies.config import Config
+from tierwise.policies.progress import Progress
 from tierwise.policies.replay import Example
 from tierwise.routers.certificate import Fit
-
-Progress = Callable[[str, float], None]
 
 
 def refit(

@@ -1,9 +1,8 @@
 """The options and the output that all commands share."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ from tierwise.gateway.store.base import Store
 from tierwise.gateway.store.opening import open_store
 from tierwise.policies.config import Config
 from tierwise.policies.errors import InputError, suggest
+from tierwise.policies.progress import Progress
 
 DEFAULT_CONFIG = Path("config.yaml")
 
@@ -28,7 +28,6 @@ RowFiles = Annotated[
     typer.Argument(help="Outcome rows, as JSON Lines. Default: the stored audits.", metavar="FILE"),
 ]
 
-Progress = Callable[[str, float], None]  # a stage's name, and the fraction of it that is done
 
 # Stored text must not be able to move the cursor or retitle the terminal.
 _CONTROL_CHARACTERS = {
@@ -97,7 +96,3 @@ def progress_bar(subject: str) -> Iterator[Progress]:
 def usd(amount: float) -> str:
     sign, size = "-" if amount < 0 else "", abs(amount)
     return f"{sign}${size:,.2f}" if size >= 1 or not size else f"{sign}${size:.6f}"
-
-
-def when(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%SZ")

@@ -14,9 +14,9 @@ from tierwise.gateway.commands.common import (
     require_task,
     say,
     usd,
-    when,
 )
 from tierwise.gateway.explanation import explain_trace, forecast
+from tierwise.gateway.moments import when
 from tierwise.gateway.snapshot import Published, Snapshot
 from tierwise.gateway.store.base import Store
 from tierwise.gateway.store.logs import TRACE_ID, TRACES

@@ -20,8 +20,8 @@ from tierwise.gateway.commands.common import (
     require_task,
     say,
     usd,
-    when,
 )
+from tierwise.gateway.moments import when
 from tierwise.gateway.snapshot import read_plan, standing_state
 from tierwise.gateway.store.base import Store
 from tierwise.gateway.store.logs import RATINGS

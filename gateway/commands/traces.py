@@ -20,9 +20,9 @@ from tierwise.gateway.commands.common import (
     print_table,
     say,
     usd,
-    when,
 )
 from tierwise.gateway.jobs.grouping import group_untasked
+from tierwise.gateway.moments import when
 from tierwise.gateway.server.transcripts import TRANSCRIPTS
 from tierwise.gateway.store.base import Entry, Store
 from tierwise.gateway.store.logs import RATINGS, TEXT_LOGS, TRACES, Log, first_key_at

@@ -1,7 +1,8 @@
 """How numbers are written on a page."""
 
-from datetime import UTC, datetime
 from math import floor, log10
+
+from tierwise.gateway.moments import when
 
 MINUS = "\N{MINUS SIGN}"
 ABSENT = "\N{EN DASH}"
@@ -33,7 +34,7 @@ def duration(ms: float | None) -> str:
 
 
 def moment(time: float, pattern: str = "%Y-%m-%d %H:%M UTC") -> str:
-    return datetime.fromtimestamp(time, UTC).strftime(pattern)
+    return when(time, pattern)
 
 
 def _signed(number: str) -> str:

@@ -4,9 +4,9 @@ import csv
 import io
 import re
 
-from tierwise.gateway.commands.common import when
 from tierwise.gateway.dashboard.search import Found
 from tierwise.gateway.dashboard.transcript import excerpt
+from tierwise.gateway.moments import when
 
 _COLUMNS = (
     *("trace", "time", "task", "plan", "tier", "path", "reasons", "status", "error"),

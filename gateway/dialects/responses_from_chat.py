@@ -7,7 +7,6 @@ from tierwise.gateway.dialects.base import Inbound
 from tierwise.gateway.dialects.chat_reader import ChatReader
 from tierwise.gateway.dialects.chat_shapes import text_of
 from tierwise.gateway.dialects.responses_input import (
-    CARRIED_CALL_FIELDS,
     CARRIED_MESSAGE_FIELDS,
     carry,
     pick,
@@ -22,7 +21,7 @@ from tierwise.gateway.dialects.responses_writer import (
 from tierwise.gateway.wire import decode_json, encode_json
 from tierwise.policies.answer import Answer
 from tierwise.policies.errors import RequestError, UpstreamError
-from tierwise.policies.request import Json
+from tierwise.policies.request import SIGNED_CALL_FIELDS, Json
 
 
 class _Token(Struct):
@@ -112,7 +111,7 @@ class TranslatingReader:
         if reasoning := pick(message, CARRIED_MESSAGE_FIELDS):
             self._reasoning.append(reasoning)
         for call in message.get("tool_calls") or ():
-            if extras := pick(call, CARRIED_CALL_FIELDS):
+            if extras := pick(call, SIGNED_CALL_FIELDS):
                 self._call_extras[str(call.get("id"))] = extras
 
     def _finish(self) -> ResponseWriter:

@@ -10,19 +10,13 @@ from msgspec import Struct
 from tierwise.gateway.wire import Fields, encode_json, raw
 from tierwise.policies.answer import ToolCall
 from tierwise.policies.errors import RequestError
-from tierwise.policies.request import Json
+from tierwise.policies.request import SIGNED_CALL_FIELDS, SIGNED_MESSAGE_FIELDS, Json
 
 # Follows the kind in each id that the gateway makes up, as in `msg_tw0`. No provider knows those.
 OWN_MARK = "_tw0"
 LOGPROBS = "message.output_text.logprobs"
 # What a chat provider wants back in a tool loop. It travels in a reasoning item.
-CARRIED_MESSAGE_FIELDS = (
-    "reasoning_content",
-    "reasoning_details",
-    "reasoning_items",
-    "thinking_blocks",
-)
-CARRIED_CALL_FIELDS = ("extra_content", "provider_specific_fields")
+CARRIED_MESSAGE_FIELDS = ("reasoning_content", *SIGNED_MESSAGE_FIELDS)
 
 # Translated, or without meaning to a chat provider. Any other field is forwarded.
 _NOT_FORWARDED = frozenset(
@@ -190,7 +184,7 @@ class Translation:
         for message, carried in self._carried:
             message |= pick(carried.message, CARRIED_MESSAGE_FIELDS)
             for call in message.get("tool_calls", ()):
-                call |= pick(carried.calls.get(call["id"], {}), CARRIED_CALL_FIELDS)
+                call |= pick(carried.calls.get(call["id"], {}), SIGNED_CALL_FIELDS)
 
     def _assistant(self) -> Json:
         """The message that consecutive output items share."""

@@ -6,7 +6,7 @@ counts as the worst case. The answers are stored, so no prompt is paid for or tr
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from random import Random
 
 from msgspec import Struct
@@ -24,6 +24,7 @@ from tierwise.gateway.upstreams.models import Models
 from tierwise.policies.config import Config
 from tierwise.policies.errors import UpstreamError
 from tierwise.policies.graders import live_grader
+from tierwise.policies.progress import Progress
 from tierwise.policies.replay import Example
 from tierwise.policies.reuse import Reuse
 from tierwise.policies.rows import Row
@@ -46,9 +47,7 @@ class _Gap(Struct):
     tiers: set[str]
 
 
-def backfill(
-    file: ConfigFile, store: Store, task: str, progress: Callable[[str, float], None]
-) -> Backfill:
+def backfill(file: ConfigFile, store: Store, task: str, progress: Progress) -> Backfill:
     """Raises UpstreamError if a tier is down. What was answered by then is kept."""
     if next(_gaps(file.config, store, task), None) is None:
         return Backfill()
@@ -72,9 +71,7 @@ def _gaps(config: Config, store: Store, task: str) -> Iterator[_Gap]:
                 return
 
 
-async def _fill(
-    config: Config, store: Store, gaps: list[_Gap], progress: Callable[[str, float], None]
-) -> Backfill:
+async def _fill(config: Config, store: Store, gaps: list[_Gap], progress: Progress) -> Backfill:
     names = set[str]().union(*(gap.tiers for gap in gaps))
     result = Backfill(tiers=sorted(names, key=config.rank.__getitem__))
     models, waiting = Models(), iter(gaps)

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,6 +15,7 @@ from tierwise.gateway.jobs.exporting import (
     require_writable,
     write_training_sets,
 )
+from tierwise.policies.progress import Progress
 
 
 class Tuning(Struct, kw_only=True):
@@ -34,7 +34,7 @@ def tune(
     settings: LoraSettings,
     limit: int,
     redact: bool,
-    progress: Callable[[str, float], None],
+    progress: Progress,
 ) -> Tuning:
     rows = chat_rows(lessons_to_export(examples, limit), redacted=redact)
     require_writable(folder)  # now, and not after hours of training

@@ -11,9 +11,6 @@ import sys
 import traceback
 from datetime import UTC, datetime
 
-# LiteLLM gives these loggers handlers of their own, and writes requests to them.
-_MUTED = ("LiteLLM", "LiteLLM Proxy", "LiteLLM Router")
-
 
 class LogFormatter(logging.Formatter):
     def __init__(self, *, readable: bool) -> None:
@@ -43,8 +40,6 @@ def set_up_logging() -> None:
     logging.captureWarnings(True)
     logging.getLogger("tierwise").setLevel(logging.INFO)
     logging.getLogger("uvicorn").setLevel(logging.ERROR)  # any stranger can cause its warnings
-    for name in _MUTED:
-        logging.getLogger(name).disabled = True
 
 
 def _message(record: logging.LogRecord) -> str:

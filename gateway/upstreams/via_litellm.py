@@ -45,10 +45,10 @@ _LOGGERS = ("LiteLLM", "LiteLLM Proxy", "LiteLLM Router", "httpx", "httpx2")
 def load_litellm() -> ModuleType:
     """Takes seconds, so call it in a thread."""
     os.environ.update(_ENVIRONMENT)
-    import litellm
-
     for name in _LOGGERS:
         logging.getLogger(name).disabled = True
+    import litellm
+
     litellm.suppress_debug_info = True
     litellm.telemetry = False
     litellm.disable_hf_tokenizer_download = True
