@@ -43,6 +43,7 @@ _REASONS = {
     "invalid_json": "the answer was not valid JSON",
     "invalid_schema": "the answer did not fit the requested schema",
     "missing_tool_call": "a required tool call was missing",
+    "parallel_tool_calls": "it made several tool calls where the request allows one",
     "invalid_tool_call": "it called a tool that the request does not allow",
     "invalid_tool_arguments": "a tool call's arguments did not fit their schema",
     "no_answer": "the task's `answer` rule found nothing",

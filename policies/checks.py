@@ -90,6 +90,8 @@ def _tool_fault(request: Request, calls: list[ToolCall]) -> str | None:
     names, required = _narrowing(request)
     if not calls:
         return "missing_tool_call" if required and not request.hosted else None
+    if len(calls) > 1 and request.parallel_tool_calls is False:
+        return "parallel_tool_calls"
     offered = {tool_name(tool): tool for tool in request.tools}
     for call in calls:
         if call.name not in offered or (names is not None and call.name not in names):

@@ -27,6 +27,7 @@ class Request(Struct, kw_only=True):
     messages: list[Json]
     tools: list[Json]
     tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
     response_format: Json | None  # None for plain text
     stream: bool
     n: int
@@ -73,6 +74,7 @@ def read_request(
     *,
     tools: list[Json] | None = None,
     tool_choice: str | Json | None = None,
+    parallel_tool_calls: bool | None = None,
     response_format: Json | None = None,
     stream: bool = False,
     n: int = 1,
@@ -130,6 +132,7 @@ def read_request(
         messages=messages,
         tools=tools or [],
         tool_choice=tool_choice,
+        parallel_tool_calls=parallel_tool_calls,
         response_format=response_format,
         stream=stream,
         n=n,

@@ -118,6 +118,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
     messages: list[Json]
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     response_format: Json | None = None
     stream: bool = False
     max_tokens: int | None = None
@@ -143,6 +144,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
             messages=request.messages,
             tools=request.tools or None,
             tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
             response_format=request.response_format,
             stream=request.stream,
             max_tokens=request.max_tokens,
@@ -157,6 +159,7 @@ class Row(Struct, kw_only=True, omit_defaults=True):
             self.messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.response_format or None,
             stream=self.stream,
             max_tokens=self.max_tokens,

@@ -28,6 +28,7 @@ class _Head(Struct):
     messages: list[Json]
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     functions: list[Json] | None = None  # the older spelling of tools
     response_format: Json | None = None
     stream: bool | None = None
@@ -53,6 +54,7 @@ class Chat:
             head.messages,
             tools=head.tools or older_tools,
             tool_choice=head.tool_choice,
+            parallel_tool_calls=head.parallel_tool_calls,
             response_format=head.response_format,
             stream=bool(head.stream),
             n=head.n or 1,

@@ -119,6 +119,7 @@ async def _ask(models: Models, gap: _Gap) -> Survey:
         row.messages,
         tools=row.tools,
         tool_choice=row.tool_choice,
+        parallel_tool_calls=row.parallel_tool_calls,
         response_format=row.response_format,
         max_tokens=row.max_tokens,
     )

@@ -164,6 +164,18 @@ def test_parallel_calls_that_end_with_stop_are_judged_and_rebuilt(rig):
     assert upstream.models == ["small-model", "medium-model"]
 
 
+@pytest.mark.parametrize(("allowed", "tier"), [(None, "small"), (True, "small"), (False, "medium")])
+def test_several_calls_go_up_if_the_client_can_take_only_one(rig, allowed, tier):
+    gateway, upstream = rig
+    calls = [tool_call("get_weather", f"call_{city}", city=city) for city in ("Oslo", "Rome")]
+    upstream.script["small-model"] = Reply(None, calls, "tool_calls")
+    upstream.script["medium-model"] = Reply(None, calls[:1], "tool_calls")
+    response = gateway.post(tools=CHAT_TOOLS, parallel_tool_calls=allowed)
+    assert response.headers["x-tierwise-tier"] == tier
+    if allowed is False:  # so that a replay of the row decides alike
+        assert gateway.failure(response).request().parallel_tool_calls is False
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_usage_beside_choices_is_priced_and_shown_only_if_asked(rig, asked):
     gateway, upstream = rig
