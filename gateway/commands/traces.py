@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from datetime import UTC, datetime
 from enum import StrEnum
 from itertools import islice
@@ -21,12 +22,14 @@ from tierwise.gateway.commands.common import (
     say,
     usd,
 )
+from tierwise.gateway.config.loading import ConfigFile
 from tierwise.gateway.jobs.grouping import group_untasked
 from tierwise.gateway.moments import when
 from tierwise.gateway.server.transcripts import TRANSCRIPTS
 from tierwise.gateway.store.base import Entry, Store
 from tierwise.gateway.store.logs import RATINGS, TEXT_LOGS, TRACES, Log, first_key_at
-from tierwise.policies.errors import InputError
+from tierwise.gateway.store.opening import open_spool
+from tierwise.policies.errors import InputError, StoreError
 
 _DELETE_BATCH = 2000
 _LOGS: dict[str, Log[Any]] = {log.name: log for log in (TRACES, *TEXT_LOGS, TRANSCRIPTS, RATINGS)}
@@ -122,7 +125,8 @@ def delete(
     if bool(ids) + bool(task or before) + everything != 1:
         raise InputError("Say what to delete in one way: trace ids, --task and --before, or --all.")
     deleted = {}
-    with opened(config) as (_, store):
+    with opened(config) as (file, store):
+        waiting = _deliver_spool(file, store)
         for log in (log for log in _LOGS.values() if log.holds_text or not text_only):
             keys = iter(ids) if ids else _keys(store, log, task, before)
             deleted[log.name] = 0
@@ -130,6 +134,11 @@ def delete(
                 deleted[log.name] += store.delete(log.name, batch)
     counts = ", ".join(f"{count} from {name}" for name, count in deleted.items())
     print_json({"deleted": deleted}) if as_json else say(f"Deleted {counts}.")
+    if waiting:
+        raise StoreError(
+            f"The store would not take {waiting:,} records from the spool, so they were not "
+            "searched. Run this command again once it has room."
+        )
 
 
 @app.command()
@@ -150,6 +159,21 @@ def groups(
         for group in found:
             say(f"  # {group.requests:,} requests, costing {usd(group.cost_usd)}")
             say(f"  {group.name}:\n    match: {group.match_as_yaml()}")
+
+
+def _deliver_spool(file: ConfigFile, store: Store) -> int:
+    """Or what waits there would come back later. Returns how many records still wait."""
+    import asyncio
+
+    from tierwise.gateway.store.journal import Journal
+
+    with closing(open_spool(file)) as spool:
+        if not spool.exists:
+            return 0
+        journal = Journal(lambda: store, spool, lambda: file.config.limits.spool_mb)
+        asyncio.run(journal.empty_spool())
+        spool.erase_removed()
+        return spool.totals()[0] if journal.store_error else 0
 
 
 def _entries(store: Store, log: Log[Any], task: str | None) -> Iterator[Entry]:

@@ -15,9 +15,8 @@ from tierwise.gateway.server.transcripts import TRANSCRIPTS
 from tierwise.gateway.snapshot import Published, Snapshot
 from tierwise.gateway.store.journal import Journal
 from tierwise.gateway.store.logs import DAY_S, RATINGS, TEXT_LOGS, TRACES
-from tierwise.gateway.store.opening import open_store
+from tierwise.gateway.store.opening import open_spool, open_store
 from tierwise.gateway.store.plans import read_standings
-from tierwise.gateway.store.spool import Spool
 from tierwise.gateway.upstreams.models import Models
 from tierwise.policies.errors import StoreError, TierwiseError
 
@@ -40,9 +39,8 @@ class Runtime:
         self.host = host
         self.store = open_store(file)
         self.snapshot = Snapshot(file, Published({}, {}))
-        spool = Spool(file.data_folder / f"{file.path.stem}.spool.sqlite")
         self.journal = Journal(
-            lambda: self.store, spool, lambda: self.snapshot.config.limits.spool_mb
+            lambda: self.store, open_spool(file), lambda: self.snapshot.config.limits.spool_mb
         )
         self.config_error: str | None = None  # why the saved config is not the running one
         self.store_error: str | None = None

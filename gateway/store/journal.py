@@ -88,7 +88,7 @@ class Journal:
     async def deliver_spool(self) -> None:
         """Also delivers what other workers and earlier runs left."""
         while True:
-            await self._empty_spool()
+            await self.empty_spool()
             await asyncio.sleep(_DELIVER_EVERY_S)
 
     async def flush(self) -> None:
@@ -119,7 +119,7 @@ class Journal:
                 if self._sender:
                     await asyncio.wait([self._sender])
                 await self._send(self._seal())
-                await self._empty_spool()
+                await self.empty_spool()
         if self._sender:
             self._sender.cancel()
             await asyncio.wait([self._sender])
@@ -161,7 +161,7 @@ class Journal:
             elif self.store_error:
                 self._drop(batch, "spool_full")
 
-    async def _empty_spool(self) -> None:
+    async def empty_spool(self) -> None:
         """Two workers may both send a batch. That wastes a little, and needs no lock."""
         position = 0
         most_bytes = _OUTSIZE_BYTES if time.monotonic() < self._retry_outsize_at else math.inf

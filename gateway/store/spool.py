@@ -85,8 +85,11 @@ class Spool:
             query = "SELECT total(records) FROM batches WHERE text_since < ?"
             (expired,) = db.execute(query, (before,)).fetchone()
             db.execute("DELETE FROM batches WHERE text_since < ?", (before,))
-        self._database.erase_deleted()
+        self.erase_removed()
         return int(expired)
+
+    def erase_removed(self) -> None:
+        self._database.erase_deleted()
 
     def totals(self) -> tuple[int, int]:
         """The records waiting, and their bytes."""

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests.support.history import certify
+from tests.support.module_gateway import FROM_SMALL
 from tests.support.scraping import scrape
-from tests.support.serving import eventually, gateway_process, gateway_thread, write_config
+from tests.support.serving import cli, eventually, gateway_process, gateway_thread, write_config
 from tests.support.upstream import Reply
 from tierwise.gateway.config.loading import load_config
 from tierwise.gateway.server import runtime
@@ -110,6 +111,25 @@ def test_spooled_text_is_private_and_expires(
     redis_server.start()
     eventually(lambda: stored(gateway) == sent)
     assert gateway.records(FAILURES) == []
+
+
+def test_deleting_reaches_what_a_stopped_gateway_left_in_its_spool(
+    upstream, redis_server, tmp_path
+):
+    redis_server.stop()
+    upstream.script["small-model"] = Reply("")
+    config = {"tiers": upstream.tiers(), "tasks": FROM_SMALL, "store": redis_server.url}
+    with gateway_thread(path := write_config(tmp_path, config)) as gateway:
+        private, other = ask(gateway, 1, "private words") + ask(gateway, 1)
+    redis_server.start()
+    redis_server.command("CONFIG", "SET", "maxmemory", 1)
+    refused = cli("traces", "delete", private, "--config", path)
+    assert refused.returncode != 0
+    assert "4 records from the spool" in refused.stderr
+    redis_server.command("CONFIG", "SET", "maxmemory", 0)
+    cli("traces", "delete", private, "--config", path).check_returncode()
+    assert stored(gateway) == [row.id for row in gateway.records(FAILURES)] == [other]
+    assert not any(b"private words" in file.read_bytes() for file in tmp_path.glob(".tierwise/*"))
 
 
 def test_stored_text_expires_and_its_trace_stays(start_gateway, upstream, expire_text):
