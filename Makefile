@@ -25,7 +25,7 @@ test-models: .venv-models/.installed
 test-package: .venv/.development
 	$(BIN)/pytest -m package
 
-# Tierwise beside LiteLLM's proxy. Needs Linux, two cores, redis-server and wrk.
+# Tierwise beside LiteLLM's proxy. Needs Linux, two cores and redis-server.
 bench: .venv/.development .tools/litellm/.installed
 	$(BIN)/python -m compileall -q gateway distill routers policies
 	$(BIN)/python -m benchmarks.speed

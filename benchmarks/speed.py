@@ -50,12 +50,12 @@ def one_round(entrants, upstream, seconds):
     """Yields each measure with a figure for each entrant: a server and the model to ask it for."""
     for name, (requests, connections) in LOADS.items():
         yield name, [load(*e, requests, connections, seconds).cpu_us for e in entrants]
-    direct_us = upstream.wrk_median_us(SMALL, 1)
-    times_us = [server.wrk_median_us(asking(model, SMALL), seconds) for server, model in entrants]
+    direct_us = upstream.bare_median_us(SMALL, 1)
+    times_us = [server.bare_median_us(asking(model, SMALL), seconds) for server, model in entrants]
     yield "Added latency at one connection, median µs", [us - direct_us for us in times_us]
     direct_us = upstream.load(SMALL, 1, 1).median_us
     times_us = [load(*entrant, SMALL, 1, seconds).median_us for entrant in entrants]
-    yield "The same, from a Python client", [us - direct_us for us in times_us]
+    yield "The same, from aiohttp's client", [us - direct_us for us in times_us]
 
 
 def print_table(rounds_by_measure):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import socket
 import subprocess
 import sys
 import time
@@ -12,12 +13,14 @@ from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import aiohttp
 import httpx
 import psutil
 import uvloop
 import yaml
+from httptools import HttpResponseParser
 
 from benchmarks import speed_traffic
 from tests.support.needs import ROOT
@@ -26,7 +29,6 @@ from tests.support.serving import TIERWISE, cli, eventually, free_port, write_co
 KEY = "sk-benchmark-0123456789"
 HEADERS = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
 CHAT = "/v1/chat/completions"
-WRK_SCRIPT = Path(__file__).with_name("speed_wrk.lua")
 PRICES = {"small": 0.1, "medium": 2, "large": 10}
 
 
@@ -46,7 +48,8 @@ class Server:
     start_s: float = 0.0
 
     def cpu_s(self):
-        return sum(sum(p.cpu_times()[:2]) for p in self._tree())
+        # Linux's id for a process's CPU clock. What /proc gives is in steps of 10 ms.
+        return sum(time.clock_gettime(~p.pid << 3 | 2) for p in self._tree())
 
     def memory_mb(self):
         return sum(p.memory_info().rss for p in self._tree()) / 1e6
@@ -63,15 +66,21 @@ class Server:
         cpu_us = (self.cpu_s() - before) * 1e6 / len(times)
         return Load(len(times), errors, median(times) * 1e6, cpu_us, peak_mb)
 
-    def wrk_median_us(self, bodies, seconds):
-        """At one connection."""
-        lines = "\n".join(map(json.dumps, bodies))
-        command = ["wrk", "-t1", "-c1", f"-d{seconds}s", "-s", WRK_SCRIPT, self.url + CHAT]
-        command += [f"-H{name}: {value}" for name, value in HEADERS.items()]
-        done = subprocess.run(command, input=lines, capture_output=True, text=True, check=True)
-        median_us, errors = map(int, done.stdout.splitlines()[-1].split())
-        assert not errors, done.stdout
-        return median_us
+    def bare_median_us(self, bodies, seconds):
+        """At one connection, from a client that does next to nothing itself."""
+        requests, times, ended = cycle(list(map(_on_the_wire, bodies))), [], []
+        parser = HttpResponseParser(SimpleNamespace(on_message_complete=lambda: ended.append(1)))
+        with socket.create_connection(("127.0.0.1", httpx.URL(self.url).port)) as connection:
+            end = time.perf_counter() + seconds
+            while (began := time.perf_counter()) < end:
+                connection.sendall(next(requests))
+                while len(ended) == len(times):
+                    piece = connection.recv(65536)
+                    assert piece, "the server hung up"
+                    parser.feed_data(piece)
+                times.append(time.perf_counter() - began)
+                assert parser.get_status_code() == 200
+        return median(times) * 1e6
 
     async def _drive(self, bodies, connections, seconds, path):
         times, errors, peak_mb, end = [], 0, 0, time.perf_counter() + seconds
@@ -97,6 +106,13 @@ class Server:
 
     def _tree(self):
         return [self.process, *self.process.children(recursive=True)]
+
+
+def _on_the_wire(body):
+    data = json.dumps(body)
+    headers = HEADERS | {"host": "127.0.0.1", "accept": "*/*", "content-length": len(data)}
+    lines = [f"POST {CHAT} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join([*lines, "", data]).encode()
 
 
 def split_cores():

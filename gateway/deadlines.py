@@ -34,7 +34,7 @@ class Deadline:
             and self._task.uncancel() <= self._cancelling
             and kind is asyncio.CancelledError
         ):
-            raise self._error from None
+            raise self._take_error() from None
 
     def fall_due(self, now: float) -> None:
         """Must interrupt the block, or put `due_at` off."""
@@ -46,6 +46,12 @@ class Deadline:
         if self._error is None:
             self._error = error
             self._task.cancel()
+
+    def _take_error(self) -> Exception:
+        """Kept here, it would form a cycle with its traceback."""
+        error, self._error = self._error, None
+        assert error
+        return error
 
 
 class SharedTimer:

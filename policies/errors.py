@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class TierwiseError(Exception):
     """A failure whose message is written for the user."""
 
+    def drop_frames(self) -> None:
+        """For an error that is kept. Its frames hold its keeper, and the request, in a cycle."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+
 
 class ConfigError(TierwiseError):
     """The configuration is wrong."""

@@ -137,9 +137,10 @@ class Tier(Settings):
             raise Misfit(
                 ("litellm",), "is unused, as `base_url` is called directly. Use `litellm.api_base`"
             )
-        if self.api_key and "@" in urlsplit(self.base_url or "").netloc:
+        authorized = self.api_key or "authorization" in map(str.lower, self.headers)
+        if authorized and "@" in urlsplit(self.base_url or "").netloc:
             raise Misfit(
-                ("api_key",), "and the user in `base_url` would both set `Authorization`. Keep one"
+                ("base_url",), "has a user, and `api_key` or `headers` has a key. Keep only one"
             )
         if self.supports.responses and self.litellm:
             raise Misfit(("supports", "responses"), "needs a `base_url` in place of `litellm`")

@@ -137,7 +137,7 @@ def delete(
     if waiting:
         raise StoreError(
             f"The store would not take {waiting:,} records from the spool, so they were not "
-            "searched. Run this command again once it has room."
+            "searched. Run this command again once it takes them, or they have expired."
         )
 
 
@@ -162,7 +162,7 @@ def groups(
 
 
 def _deliver_spool(file: ConfigFile, store: Store) -> int:
-    """Or what waits there would come back later. Returns how many records still wait."""
+    """So that nothing deleted arrives from it afterwards. Returns how many records still wait."""
     import asyncio
 
     from tierwise.gateway.store.journal import Journal
@@ -173,7 +173,7 @@ def _deliver_spool(file: ConfigFile, store: Store) -> int:
         journal = Journal(lambda: store, spool, lambda: file.config.limits.spool_mb)
         asyncio.run(journal.empty_spool())
         spool.erase_removed()
-        return spool.totals()[0] if journal.store_error else 0
+        return spool.totals()[0]
 
 
 def _entries(store: Store, log: Log[Any], task: str | None) -> Iterator[Entry]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from math import inf
 from time import monotonic
 
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from tierwise.gateway.deadlines import Deadline, SharedTimer
 from tierwise.gateway.dialects.errors import error_body
@@ -34,10 +34,11 @@ def client_left() -> RequestError:
 class Client(Deadline):
     """As a context manager, it interrupts its block if the client leaves or time runs out."""
 
-    def __init__(self, timer: SharedTimer, line: Line, send: Send) -> None:
+    def __init__(self, timer: SharedTimer, scope: Scope, send: Send) -> None:
         super().__init__(timer)
         self.started = False
-        self._line = line
+        self._line: Line = scope["state"]["line"]
+        self._takes_body = scope["method"] != "HEAD"
         self._send = send
         self._stall_s = inf
         self._keeping_alive: asyncio.Task[None] | None = None
@@ -59,6 +60,7 @@ class Client(Deadline):
 
     def __enter__(self) -> None:
         if self._line.is_closing():
+            self._early_headers = None
             raise client_left()
         super().__enter__()
         self._line.watch(self._leave)
@@ -86,7 +88,7 @@ class Client(Deadline):
 
     async def send_json(self, status: int, headers: HeaderList, body: bytes) -> None:
         headers += (_JSON, (b"content-length", b"%d" % len(body)))
-        self._line.joins_next = True
+        self._line.joins_next = self._takes_body
         await self.start(status, headers)
         await self._send({"type": "http.response.body", "body": body})
 

@@ -34,7 +34,7 @@ class Endpoint(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         services = self.services
-        client = Client(services.runtime.models.timer, scope["state"]["line"], send)
+        client = Client(services.runtime.models.timer, scope, send)
         intake, snapshot = services.intake, services.runtime.snapshot
         headers: Headers = dict(scope["headers"])
         try:
@@ -50,6 +50,7 @@ class Endpoint(ABC):
         except Exception as error:
             if not client.started:
                 services.metrics.count_refusal(refusal := for_caller(error))
+                refusal.drop_frames()
                 await client.send_error(refusal, [])
             if not isinstance(error, RequestError | StoreError):
                 raise  # for the server to log

@@ -61,6 +61,7 @@ class Exchange:
                 await client.send_json(200, self._headers(), last)
         except (RequestError, UpstreamError) as caught:
             error = caught
+            error.drop_frames()
             await self._report(caught)
         except BaseException:
             error = UpstreamError("The gateway stopped.", status=500, code="interrupted")

@@ -22,6 +22,8 @@ class Line:
         return getattr(self._transport, name)
 
     def write(self, data: bytes) -> None:
+        if self.is_closing():  # uvicorn tells only the last of pipelined requests
+            return
         if self._held:
             held, self._held = self._held, b""
             self._transport.writelines((held, data))

@@ -65,6 +65,7 @@ class Call:
 
     def fail(self, error: UpstreamError) -> None:
         error.body = scrub(error.body, self.tier) if error.body else None
+        error.drop_frames()
         self.error = error
         self.close().error = error.code
 

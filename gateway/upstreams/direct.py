@@ -41,6 +41,7 @@ class HttpSource:
         try:
             piece = await self._content.readany()
         except FAILURES as error:
+            error.__traceback__ = None  # the reader keeps the error, which would close a cycle
             raise UpstreamError("The upstream broke off its reply.", code="reset") from error
         self._bytes_left -= len(piece)
         if self._bytes_left < 0:

@@ -9,7 +9,15 @@ import asyncio
 from contextlib import suppress
 from functools import lru_cache
 
-from aiohttp import ClientError, ClientRequest, ClientTimeout, StreamReader, TCPConnector, hdrs
+from aiohttp import (
+    ClientConnectionError,
+    ClientError,
+    ClientRequest,
+    ClientTimeout,
+    StreamReader,
+    TCPConnector,
+    hdrs,
+)
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
@@ -21,6 +29,7 @@ FAILURES = (ClientError, HttpProcessingError, OSError)
 
 _TIMEOUT = ClientTimeout(sock_connect=10)
 _PIECE_BYTES = 1024 * 1024  # a larger body is written as the upstream takes it
+_IDEMPOTENT = ("GET", "HEAD", "PUT", "DELETE")
 _INTERIM_STATUSES = frozenset(range(100, 200)) - {101}
 
 
@@ -49,7 +58,9 @@ class Pool:
         self._connector = TCPConnector(limit=0)
         self._prepare = lru_cache(maxsize=256)(_prepare)
 
-    async def send(self, method: str, url: URL, headers: HeaderPairs, body: bytes) -> Reply:
+    async def send(
+        self, method: str, url: URL, headers: HeaderPairs, body: bytes, *, retry: bool = True
+    ) -> Reply:
         """Raises one of FAILURES, or ValueError for a URL or a header that cannot be sent."""
         first_line, request = self._prepare(method, url, headers)
         connection = await self._connector.connect(request, [], _TIMEOUT)
@@ -62,15 +73,18 @@ class Pool:
             await writer.write_headers(first_line, sent)
             await writer.write(body[:_PIECE_BYTES], drain=False)
             # Only now, so that it is done while the upstream works.
-            protocol.set_response_params(read_until_eof=True)
+            protocol.set_response_params(read_until_eof=True, skip_payload=method == "HEAD")
             if len(body) > _PIECE_BYTES:  # in a task, as a refusal may come before the end
                 reply.uploading = asyncio.create_task(_write_rest(writer, body))
             while True:
                 reply.head, reply.content = await protocol.read()
                 if reply.head.code not in _INTERIM_STATUSES:
                     break
-        except BaseException:
+        except BaseException as error:
             reply.close()
+            # A server may close a pooled connection just as it is taken.
+            if retry and method in _IDEMPOTENT and isinstance(error, ClientConnectionError):
+                return await self.send(method, url, headers, body, retry=False)
             raise
         if not protocol.writing_paused and (not reply.uploading or reply.uploading.done()):
             reply.content.on_eof(connection.release)
@@ -90,4 +104,5 @@ def _prepare(method: str, url: URL, headers: HeaderPairs) -> tuple[str, ClientRe
 async def _write_rest(writer: StreamWriter, body: bytes) -> None:
     with suppress(ConnectionError):  # whoever reads the reply finds out
         for start in range(_PIECE_BYTES, len(body), _PIECE_BYTES):
+            await asyncio.sleep(0)  # to read a refusal before a write fails and discards it
             await writer.write(body[start : start + _PIECE_BYTES])

@@ -84,7 +84,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         (
             "model: one\n    base_url: http://",
             "model: one\n    api_key: key\n    base_url: http://me:pass@",
-            r":4: tiers\[0\].api_key and the user in `base_url`.*Keep one",
+            r":5: tiers\[0\].base_url has a user, and `api_key`.*Keep only one",
         ),
         (CLEAN, "", ":1: tiers is missing"),
         (CLEAN, "tiers: &a [*a]", "holds itself"),

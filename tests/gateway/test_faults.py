@@ -65,12 +65,12 @@ def chunks(*choices, done=True, **last_fields):
     return script
 
 
-def raw_request(gateway, **fields):
+def raw_request(gateway, times=1, **fields):
     """An open socket on which a chat request has been sent."""
     body = json.dumps(fields)
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
     connection = socket.create_connection(("127.0.0.1", gateway.http.base_url.port))
-    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    connection.sendall(f"{head}\r\n\r\n{body}".encode() * times)
     return connection
 
 
@@ -372,6 +372,22 @@ def test_clients_that_leave_at_once_leave_nothing_running(start_gateway, upstrea
     assert {trace.error for trace in traces} == {"client_left"}
     eventually(lambda: len(upstream.cancelled) == len(upstream.requests))
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_pipelining_client_that_leaves_is_no_error(start_gateway, upstream, caplog):
+    gateway = start_gateway()
+    upstream.script["small-model"] = Reply("", delay_s=60)
+    with raw_request(gateway, times=2, model="auto", messages=HELLO):
+        eventually(lambda: upstream.requests)
+    eventually(lambda: gateway.records(TRACES))
+    assert upstream.cancelled == ["small-model"]
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_head_is_answered_and_its_connection_goes_on(rig):
+    gateway, _ = rig
+    assert gateway.http.head("/v1/chat/completions").status_code == 405
+    assert gateway.post().status_code == 200
 
 
 def test_a_tier_that_points_at_the_gateway_itself_does_not_loop(start_gateway, upstream):

@@ -13,7 +13,7 @@ from yarl import URL
 from tests.support.serving import gateway_process, serve_aiohttp, write_config
 from tests.support.tls import self_signed
 from tests.support.upstream import Upstream
-from tierwise.gateway.upstreams.pool import Pool
+from tierwise.gateway.upstreams.pool import FAILURES, Pool
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 ZIPPED = gzip.compress(b"ok")
@@ -100,6 +100,19 @@ def test_a_connection_that_is_ended_or_holds_a_stray_reply_is_not_used_again(rep
     server = Server(reply, closes=closes)
     assert call(server, b"1", b"2") == [(200, b"ok")] * 2
     assert len(server.writers) == 2
+
+
+def test_the_reply_to_head_has_no_body_whatever_its_length_says():
+    server = Server(OK.removesuffix(b"ok"))
+    assert call(server, b"", b"", method="HEAD") == [(200, b"")] * 2
+
+
+def test_only_a_call_that_is_safe_to_repeat_is_sent_again_when_a_connection_drops():
+    for method, tries in (("GET", 2), ("DELETE", 2), ("POST", 1)):
+        server = Server(b"", closes=True)
+        with pytest.raises(FAILURES):
+            call(server, b"", method=method)
+        assert len(server.requests) == tries
 
 
 def test_a_refusal_is_read_though_the_server_stops_reading_the_body():

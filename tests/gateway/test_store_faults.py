@@ -179,6 +179,8 @@ def test_a_record_too_large_for_redis_holds_up_no_other(
     eventually(lambda: scrape(gateway)("spool_records"))
     sent += ask(gateway, 3)
     eventually(lambda: stored(gateway) == sent and len(gateway.records(FAILURES)) == 3)
+    unreached = cli("traces", "delete", sent[0], "--text-only", "--config", gateway.config_path)
+    assert "records from the spool" in unreached.stderr
     redis_server.command("CONFIG", "SET", "proto-max-bulk-len", "512mb")
     eventually(lambda: len(gateway.records(FAILURES)) == 4)
 

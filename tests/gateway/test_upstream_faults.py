@@ -1,14 +1,13 @@
 """Tiers that hang, trickle, reset or send rubbish, and parsers under arbitrary input."""
 
-import asyncio
 import json
 from contextlib import suppress
 
 import pytest
-from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.bad_replies import FAULTS
 from tests.support.scraping import scrape
 from tests.support.upstream import Reply
 from tierwise.gateway.dialects.chat import CHAT
@@ -16,41 +15,6 @@ from tierwise.gateway.dialects.responses import RESPONSES
 from tierwise.gateway.sse import EventParser
 from tierwise.gateway.upstreams.breaker import FAILURES_TO_OPEN, OPEN_S, Breakers
 from tierwise.policies.errors import RequestError, UpstreamError
-
-
-def sends(piece, times=1, gap_s=0.0):
-    async def reply(request, _body):
-        await (response := web.StreamResponse()).prepare(request)
-        for _ in range(times):
-            await response.write(piece)
-            await asyncio.sleep(gap_s)
-        return response
-
-    return reply
-
-
-def writes_raw(data):
-    async def reply(request, _body):
-        request.transport.write(data)
-        request.transport.close()
-        raise asyncio.CancelledError
-
-    return reply
-
-
-FAULTS = {
-    "hang": (Reply(delay_s=600), "timeout"),
-    "trickle": (sends(b"\n", 10_000, 0.02), "timeout"),
-    "flood": (sends(b"x" * 65536, 10**6), "reply_too_large"),
-    "close": (writes_raw(b""), None),
-    "not http": (writes_raw(b"\x00\xff rubbish\r\n\r\n"), None),
-    "cut short": (writes_raw(b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{"), None),
-    "bad gzip": (writes_raw(b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\n\r\nrubbish"), None),
-    "html": (sends(b"<html>\xff</html>\n\n"), None),
-    "bad event": (sends(b"data: {]\n\n"), None),
-    "deep": (sends(b'data: {"choices": ' + b"[" * 9000 + b"\n\n"), None),
-    "wrong shape": (sends(b'{"choices": 7}'), None),
-}
 
 
 @pytest.mark.parametrize("stream", [False, True])

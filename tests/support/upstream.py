@@ -39,8 +39,8 @@ class Upstream:
         self.cancelled = []  # the models whose caller left before the end
         self.url = None
         self.app = web.Application(client_max_size=2**27)
-        self.app.router.add_post("/v1/chat/completions", self._handle)
-        self.app.router.add_post("/v1/responses", self._handle)
+        self.app.router.add_post("/v1/chat/completions", self.handle)
+        self.app.router.add_post("/v1/responses", self.handle)
 
     @property
     def models(self):
@@ -63,7 +63,7 @@ class Upstream:
             for name, price in PRICES.items()
         ]
 
-    async def _handle(self, request):
+    async def handle(self, request):
         data = await request.read()
         body = json.loads(data)
         self.requests.append(body)
