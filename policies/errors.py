@@ -7,10 +7,6 @@ from difflib import get_close_matches
 class TierwiseError(Exception):
     """A failure whose message is written for the user."""
 
-    def drop_frames(self) -> None:
-        """For an error that is kept. Its frames hold its keeper, and the request, in a cycle."""
-        self.__traceback__ = self.__context__ = self.__cause__ = None
-
 
 class ConfigError(TierwiseError):
     """The configuration is wrong."""
@@ -68,3 +64,8 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     if close := get_close_matches(wrong.lower(), names, n=1):
         return f'Did you mean "{close[0]}"?'
     return f"Choose from: {', '.join(names)}."
+
+
+def drop_frames(error: BaseException) -> None:
+    """For an error that something keeps: its frames would hold that, and a request, in a cycle."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None

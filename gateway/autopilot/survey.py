@@ -45,7 +45,12 @@ class Survey:
         self.grader_error: InputError | None = None
         self._models = models
         self._student = student
-        self._tiers = Tiers(self, config, inbound, case)
+        self._inbound = inbound
+
+    @property
+    def _tiers(self) -> Tiers:
+        """Made anew: kept, it would hold the request in a cycle."""
+        return Tiers(self, self.config, self._inbound, self.case)
 
     async def run(self, grader: str, reference: object = None) -> None:
         """Fills in `answers` and `scores`. Answers that are already there are not asked for."""

@@ -10,7 +10,7 @@ from tierwise.gateway.server.client import Client
 from tierwise.gateway.server.services import Services
 from tierwise.gateway.snapshot import Snapshot
 from tierwise.gateway.upstreams.direct import USER_AGENT
-from tierwise.policies.errors import RequestError, StoreError
+from tierwise.policies.errors import RequestError, StoreError, drop_frames
 
 _OWN_AGENT = USER_AGENT.encode()
 
@@ -50,7 +50,7 @@ class Endpoint(ABC):
         except Exception as error:
             if not client.started:
                 services.metrics.count_refusal(refusal := for_caller(error))
-                refusal.drop_frames()
+                drop_frames(refusal)
                 await client.send_error(refusal, [])
             if not isinstance(error, RequestError | StoreError):
                 raise  # for the server to log

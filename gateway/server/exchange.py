@@ -12,7 +12,7 @@ from tierwise.gateway.upstreams.call import Call
 from tierwise.gateway.upstreams.tiers import Tiers
 from tierwise.policies.answer import Answer
 from tierwise.policies.cascade import Verdict, cascade
-from tierwise.policies.errors import RequestError, UpstreamError
+from tierwise.policies.errors import RequestError, UpstreamError, drop_frames
 from tierwise.policies.placement import Case
 from tierwise.policies.tier import Tier
 
@@ -61,7 +61,7 @@ class Exchange:
                 await client.send_json(200, self._headers(), last)
         except (RequestError, UpstreamError) as caught:
             error = caught
-            error.drop_frames()
+            drop_frames(error)
             await self._report(caught)
         except BaseException:
             error = UpstreamError("The gateway stopped.", status=500, code="interrupted")

@@ -8,7 +8,7 @@ from tierwise.gateway.dialects.base import Reader
 from tierwise.gateway.upstreams.secrets import scrub
 from tierwise.gateway.upstreams.transport import Source
 from tierwise.policies.answer import Answer, Usage
-from tierwise.policies.errors import UpstreamError
+from tierwise.policies.errors import UpstreamError, drop_frames
 from tierwise.policies.tier import Tier
 
 # After its last event a stream normally closes at once, and its connection can be reused.
@@ -65,7 +65,7 @@ class Call:
 
     def fail(self, error: UpstreamError) -> None:
         error.body = scrub(error.body, self.tier) if error.body else None
-        error.drop_frames()
+        drop_frames(error)
         self.error = error
         self.close().error = error.code
 

@@ -10,7 +10,7 @@ from yarl import URL
 from tierwise.gateway.sse import EventParser
 from tierwise.gateway.upstreams.pool import FAILURES, HeaderPairs, Pool, Reply
 from tierwise.gateway.wire import Fields, encode_json
-from tierwise.policies.errors import UpstreamError
+from tierwise.policies.errors import UpstreamError, drop_frames
 from tierwise.policies.tier import Tier
 
 # Names this process, so that it knows a request of its own that has come back to it.
@@ -41,7 +41,7 @@ class HttpSource:
         try:
             piece = await self._content.readany()
         except FAILURES as error:
-            error.__traceback__ = None  # the reader keeps the error, which would close a cycle
+            drop_frames(error)
             raise UpstreamError("The upstream broke off its reply.", code="reset") from error
         self._bytes_left -= len(piece)
         if self._bytes_left < 0:
@@ -77,6 +77,7 @@ class Direct:
         try:
             reply = await self._pool.send(method, url, _AGENT + headers + tier.credentials, body)
         except (*FAILURES, ValueError) as error:
+            drop_frames(error)
             raise unreachable(tier, error) from error
         status = reply.head.code
         if 200 <= status < 300:

@@ -5,6 +5,7 @@ fetching a client's URLs and taking settings from a request.
 """
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ from typing import Any
 from tierwise.gateway.config.providers import FETCHES_MEDIA, OPENAI_LIKE, OPENAI_URL
 from tierwise.gateway.upstreams.direct import refused, too_large, unreachable
 from tierwise.gateway.wire import Fields, encode_json
+from tierwise.policies.config import MEGABYTE
 from tierwise.policies.errors import UpstreamError
 from tierwise.policies.request import Json
 from tierwise.policies.tier import Tier
@@ -39,6 +41,8 @@ _ENVIRONMENT = {
 }
 # Their records can hold prompts, and URLs with keys.
 _LOGGERS = ("LiteLLM", "LiteLLM Proxy", "LiteLLM Router", "httpx", "httpx2")
+# It leaves copies of each request in cycles, and the collector counts objects, not their size.
+_COLLECT_AFTER_BYTES = 16 * MEGABYTE
 
 
 @cache
@@ -55,6 +59,7 @@ def load_litellm() -> ModuleType:
     litellm.disable_token_counter = True  # which fetches images to measure them
     # It imports much of itself during its first call, and this one goes nowhere.
     litellm.completion("anthropic/none", [{"role": "user", "content": "."}], mock_response=".")
+    gc.freeze()  # or each collection would take a tenth of a second
     return litellm  # type: ignore[no-any-return]
 
 
@@ -115,11 +120,16 @@ class ViaLiteLLM:
     def __init__(self) -> None:
         self._loading: asyncio.Future[ModuleType] | None = None
         self._closing: set[asyncio.Task[None]] = set()
+        self._uncollected_bytes = 0
 
     async def post(self, tier: Tier, path: str, fields: Fields, most_bytes: int) -> _Whole:
         # One import, however many requests wait for it or give up on it.
         self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(load_litellm))
         litellm = await asyncio.shield(self._loading)
+        self._uncollected_bytes += sum(map(len, fields.values()))
+        if self._uncollected_bytes > _COLLECT_AFTER_BYTES:
+            self._uncollected_bytes = 0
+            gc.collect()
         prefix, slash, _ = tier.model.partition("/")
         listed = litellm.model_cost.get(tier.model, {}).get("litellm_provider", "")
         arguments = arguments_for(tier, prefix if slash else listed, fields)

@@ -2,16 +2,19 @@
 
 import gc
 from contextlib import suppress
+from types import FrameType
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.bad_replies import FAULTS
 from tests.support.module_gateway import scripted_gateway
-from tests.support.serving import eventually
+from tests.support.serving import eventually, free_port, gateway_process, write_config
 from tests.support.upstream import Reply, Upstream
 from tierwise.gateway.dialects.base import Inbound
 from tierwise.gateway.server.client import Client
+from tierwise.gateway.store.logs import AUDITS
 from tierwise.gateway.upstreams.call import Call
 from tierwise.gateway.upstreams.direct import HttpSource
 
@@ -23,12 +26,18 @@ SCRIPTS = {name: script for name, (script, _) in FAULTS.items()} | {
 }
 
 
+def holds_a_request(thing):
+    if type(thing) is FrameType:
+        return thing.f_globals.get("__package__") == "tierwise.gateway.upstreams"
+    return type(thing) in (Client, Inbound, Call, HttpSource)
+
+
 @pytest.fixture
 def kept():
     """With the collector off, gives the kinds of requests' objects that are newly alive."""
 
     def alive():
-        return [o for o in gc.get_objects() if type(o) in (Client, Inbound, Call, HttpSource)]
+        return list(filter(holds_a_request, gc.get_objects()))
 
     gc.collect()
     earlier = alive()
@@ -76,3 +85,29 @@ def test_no_ending_leaves_a_request_to_the_collector(tmp_path, monkeypatch, kept
                 with suppress(AssertionError):
                     eventually(lambda: not kept(), 10)
                 assert (name, kept()) == (name, set())
+
+
+def test_nor_does_a_tier_that_is_not_listening(start_gateway, upstream, kept):
+    dead = {"base_url": f"http://127.0.0.1:{free_port()}/v1"}
+    assert start_gateway(tiers=upstream.tiers(small=dead)).post().status_code == 200
+    eventually(lambda: not kept())
+
+
+def test_nor_does_an_audit(start_gateway, kept):
+    gateway = start_gateway(
+        tasks={"default": {"grader": "agreement"}}, audit={"rate": 1, "budget_usd_per_day": 1000}
+    )
+    eventually(lambda: gateway.post() and gateway.records(AUDITS))
+    eventually(lambda: not kept())
+
+
+def test_what_litellm_leaves_of_large_requests_does_not_pile_up(upstream, tmp_path):
+    reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
+    config = {"tiers": upstream.tiers(large=reach)[-1:]}
+    with gateway_process(write_config(tmp_path, config)) as gateway:
+        process, sizes_mb = psutil.Process(gateway.process.pid), []
+        for _ in range(30):
+            gateway.post("word " * 600_000).raise_for_status()
+            sizes_mb.append(process.memory_info().rss / 1e6)
+            upstream.reset()
+    assert max(sizes_mb) - sizes_mb[0] < 50  # of the 90 sent
