@@ -137,7 +137,7 @@ def delete(
     if waiting:
         raise StoreError(
             f"The store would not take {waiting:,} records from the spool, so they were not "
-            "searched. Run this command again once it takes them, or they have expired."
+            "searched. Make room in the store, and run this command again."
         )
 
 

@@ -75,16 +75,17 @@ class Client(Deadline):
     def fall_due(self, now: float) -> None:
         if now >= self._began + self._deadline_s:
             message = f"The request passed its deadline of {self._deadline_s:g} s."
-            return self.interrupt(UpstreamError(message, status=504, code="deadline"))
-        if now >= self._progress_at + self._stall_s:
+            self.interrupt(UpstreamError(message, status=504, code="deadline"))
+        elif now >= self._progress_at + self._stall_s:
             message = f"The stream stood still for {self._stall_s:g} s."
-            return self.interrupt(UpstreamError(message, status=504, code="timeout"))
-        if self._early_headers and now >= self._sent_at + KEEP_ALIVE_S:
-            self._sent_at = now
-            if self._keeping_alive is None or self._keeping_alive.done():
-                self._keeping_alive = asyncio.create_task(self._keep_alive(self._early_headers()))
-        self.due_at = self._next_due()
-        return None
+            self.interrupt(UpstreamError(message, status=504, code="timeout"))
+        else:
+            if self._early_headers and now >= self._sent_at + KEEP_ALIVE_S:
+                self._sent_at, last = now, self._keeping_alive
+                if last is None or last.done():
+                    sending = self._keep_alive(self._early_headers())
+                    self._keeping_alive = asyncio.create_task(sending)
+            self.due_at = self._next_due()
 
     async def send_json(self, status: int, headers: HeaderList, body: bytes) -> None:
         headers += (_JSON, (b"content-length", b"%d" % len(body)))
