@@ -101,7 +101,9 @@ class Tier(Settings):
     )
     supports: Supports = Field(default_factory=Supports, description="What the tier can take.")
     timeout_s: float = Field(
-        600, gt=0, description="The longest wait for a reply, or for the next piece of a stream."
+        600,
+        gt=0,
+        description="The longest wait for a reply, a whole protocol, or a stream's next piece.",
     )
     samples: int = Field(
         1, ge=1, le=16, description="Ask this many times and use the agreement as a signal."

@@ -136,7 +136,7 @@ def delete(
     print_json({"deleted": deleted}) if as_json else say(f"Deleted {counts}.")
     if waiting:
         raise StoreError(
-            f"The store would not take {waiting:,} records from the spool, so they were not "
+            f"The store would not take {waiting:,} of the spool's records, so they were not "
             "searched. Make room in the store, and run this command again."
         )
 

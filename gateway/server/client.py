@@ -70,6 +70,7 @@ class Client(Deadline):
         self._early_headers = None  # a cycle would keep the whole request until a collection
         if self._keeping_alive:
             self._keeping_alive.cancel()
+            self._keeping_alive = None
         super().__exit__(kind, error, trace)
 
     def fall_due(self, now: float) -> None:

@@ -41,7 +41,6 @@ _ENVIRONMENT = {
 }
 # Their records can hold prompts, and URLs with keys.
 _LOGGERS = ("LiteLLM", "LiteLLM Proxy", "LiteLLM Router", "httpx", "httpx2")
-# It leaves copies of each request in cycles, and the collector counts objects, not their size.
 _COLLECT_AFTER_BYTES = 16 * MEGABYTE
 
 
@@ -63,9 +62,23 @@ def load_litellm() -> ModuleType:
     return litellm  # type: ignore[no-any-return]
 
 
+class _Litter:
+    """LiteLLM leaves requests and replies in cycles, and the collector is blind to their size."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def add(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > _COLLECT_AFTER_BYTES:
+            self._bytes = 0
+            gc.collect()
+
+
 class _Whole:
-    def __init__(self, reply: Any, most_bytes: int) -> None:
+    def __init__(self, reply: Any, most_bytes: int, litter: _Litter) -> None:
         self._reply = reply
+        self._litter = litter
         self._bytes_left = most_bytes
 
     async def body(self) -> bytes:
@@ -84,6 +97,7 @@ class _Whole:
             if "message" in choice:
                 choice["message"] = {"content": None, "refusal": None} | choice["message"]
         data = encode_json(document)
+        self._litter.add(len(data))
         self._bytes_left -= len(data)
         if self._bytes_left < 0:
             raise too_large()
@@ -92,9 +106,14 @@ class _Whole:
 
 class _Stream(_Whole):
     def __init__(
-        self, tier: Tier, reply: Any, most_bytes: int, hang_up: Callable[[Any], None]
+        self,
+        tier: Tier,
+        reply: Any,
+        most_bytes: int,
+        litter: _Litter,
+        hang_up: Callable[[Any], None],
     ) -> None:
-        super().__init__(reply, most_bytes)
+        super().__init__(reply, most_bytes, litter)
         self._tier = tier
         self._hang_up = hang_up
 
@@ -120,16 +139,13 @@ class ViaLiteLLM:
     def __init__(self) -> None:
         self._loading: asyncio.Future[ModuleType] | None = None
         self._closing: set[asyncio.Task[None]] = set()
-        self._uncollected_bytes = 0
+        self._litter = _Litter()
 
     async def post(self, tier: Tier, path: str, fields: Fields, most_bytes: int) -> _Whole:
         # One import, however many requests wait for it or give up on it.
         self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(load_litellm))
         litellm = await asyncio.shield(self._loading)
-        self._uncollected_bytes += sum(map(len, fields.values()))
-        if self._uncollected_bytes > _COLLECT_AFTER_BYTES:
-            self._uncollected_bytes = 0
-            gc.collect()
+        self._litter.add(sum(map(len, fields.values())))
         prefix, slash, _ = tier.model.partition("/")
         listed = litellm.model_cost.get(tier.model, {}).get("litellm_provider", "")
         arguments = arguments_for(tier, prefix if slash else listed, fields)
@@ -138,8 +154,8 @@ class ViaLiteLLM:
         except Exception as error:
             raise _translate(tier, error) from error
         if hasattr(reply, "__anext__"):
-            return _Stream(tier, reply, most_bytes, self._hang_up)
-        return _Whole(reply, most_bytes)
+            return _Stream(tier, reply, most_bytes, self._litter, self._hang_up)
+        return _Whole(reply, most_bytes, self._litter)
 
     async def close(self) -> None:
         await asyncio.gather(*self._closing, return_exceptions=True)

@@ -86,6 +86,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
             "model: one\n    api_key: key\n    base_url: http://me:pass@",
             r":5: tiers\[0\].base_url has a user, and `api_key`.*Keep only one",
         ),
+        (
+            "model: one\n    base_url: http://",
+            "model: one\n    headers: {authorization: key}\n    base_url: http://me@",
+            r":5: tiers\[0\].base_url has a user",
+        ),
         (CLEAN, "", ":1: tiers is missing"),
         (CLEAN, "tiers: &a [*a]", "holds itself"),
     ],

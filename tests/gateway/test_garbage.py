@@ -18,6 +18,7 @@ from tierwise.gateway.store.logs import AUDITS
 from tierwise.gateway.upstreams.call import Call
 from tierwise.gateway.upstreams.direct import HttpSource
 
+LARGE = ("x" * 999 + " ") * 3000
 SCRIPTS = {name: script for name, (script, _) in FAULTS.items()} | {
     "answer": Reply("Fine."),
     "refusal": Reply(status=400),
@@ -101,13 +102,15 @@ def test_nor_does_an_audit(start_gateway, kept):
     eventually(lambda: not kept())
 
 
-def test_what_litellm_leaves_of_large_requests_does_not_pile_up(upstream, tmp_path):
+@pytest.mark.parametrize(("prompt", "reply"), [(LARGE, "Hi"), ("Hi", LARGE)], ids=["ask", "reply"])
+def test_what_litellm_leaves_of_large_texts_does_not_pile_up(upstream, tmp_path, prompt, reply):
     reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
     config = {"tiers": upstream.tiers(large=reach)[-1:]}
     with gateway_process(write_config(tmp_path, config)) as gateway:
         process, sizes_mb = psutil.Process(gateway.process.pid), []
         for _ in range(30):
-            gateway.post("word " * 600_000).raise_for_status()
+            upstream.script["m"] = Reply(reply)
+            gateway.post(prompt).raise_for_status()
             sizes_mb.append(process.memory_info().rss / 1e6)
             upstream.reset()
-    assert max(sizes_mb) - sizes_mb[0] < 50  # of the 90 sent
+    assert max(sizes_mb) - sizes_mb[0] < 70  # left alone, 3 to 6 stay for each request

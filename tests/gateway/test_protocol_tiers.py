@@ -52,6 +52,16 @@ def test_a_protocol_that_fails_is_escalated(start_gateway, upstream, tiers):
     assert gateway.post(stream=True).headers["x-tierwise-path"] == "twice,large"
 
 
+def test_a_protocol_that_outlasts_its_timeout_is_cut_off_and_billed(start_gateway, upstream, tiers):
+    upstream.script["small-model"] = Reply("", delay_s=600)
+    tiers[1]["timeout_s"] = 0.2
+    gateway = start_gateway(tiers=tiers, tasks={"default": {"start": "twice"}})
+    cut_off, served = gateway.trace(gateway.post()).attempts
+    assert (cut_off.error, served.tier) == ("timeout", "large")
+    assert cut_off.cost_usd > 0
+    eventually(lambda: upstream.cancelled == upstream.models[:-1])
+
+
 def test_a_protocol_is_audited_and_certified_like_any_tier(start_gateway, tiers):
     tasks = {"default": {"grader": "agreement", "max_drop": 0.1}}
     gateway = start_gateway(tiers=tiers, tasks=tasks, audit={"rate": 1})

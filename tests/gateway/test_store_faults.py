@@ -16,10 +16,11 @@ from tests.support.upstream import Reply
 from tierwise.gateway.config.loading import load_config
 from tierwise.gateway.server import runtime
 from tierwise.gateway.store.journal import MOST_BYTES_IN_MEMORY, Journal
-from tierwise.gateway.store.logs import FAILURES, TRACES
+from tierwise.gateway.store.logs import FAILURES, TRACES, new_key
+from tierwise.gateway.store.opening import open_spool
 from tierwise.gateway.store.plans import raise_drift_alarm
 from tierwise.gateway.store.redis import RedisStore
-from tierwise.gateway.store.spool import Spool
+from tierwise.gateway.store.spool import Batch, Spool
 
 
 def ask(gateway, count, content="Hello"):
@@ -125,11 +126,23 @@ def test_deleting_reaches_what_a_stopped_gateway_left_in_its_spool(
     redis_server.command("CONFIG", "SET", "maxmemory", 1)
     refused = cli("traces", "delete", private, "--config", path)
     assert refused.returncode != 0
-    assert "4 records from the spool" in refused.stderr
+    assert "of the spool's records" in refused.stderr
     redis_server.command("CONFIG", "SET", "maxmemory", 0)
     cli("traces", "delete", private, "--config", path).check_returncode()
     assert stored(gateway) == [row.id for row in gateway.records(FAILURES)] == [other]
     assert not any(b"private words" in file.read_bytes() for file in tmp_path.glob(".tierwise/*"))
+
+
+def test_deleting_says_so_if_it_must_pass_over_an_outsize_batch(upstream, redis_server, tmp_path):
+    redis_server.command("CONFIG", "SET", "proto-max-bulk-len", "1mb")
+    path = write_config(tmp_path, {"tiers": upstream.tiers(), "store": redis_server.url})
+    records = [(new_key(time.time()), data) for data in (b"x" * 2**21, b"{}")]
+    with closing(open_spool(load_config(path))) as spool:
+        spool.write([Batch(FAILURES.name, time.time(), [record]) for record in records], 2**30)
+    done = cli("traces", "delete", "--all", "--config", path)
+    assert "1 from failures" in done.stdout
+    assert done.returncode != 0
+    assert "take 1 of the spool's records" in done.stderr
 
 
 def test_stored_text_expires_and_its_trace_stays(start_gateway, upstream, expire_text):
@@ -179,8 +192,6 @@ def test_a_record_too_large_for_redis_holds_up_no_other(
     eventually(lambda: scrape(gateway)("spool_records"))
     sent += ask(gateway, 3)
     eventually(lambda: stored(gateway) == sent and len(gateway.records(FAILURES)) == 3)
-    unreached = cli("traces", "delete", sent[0], "--text-only", "--config", gateway.config_path)
-    assert "records from the spool" in unreached.stderr
     redis_server.command("CONFIG", "SET", "proto-max-bulk-len", "512mb")
     eventually(lambda: len(gateway.records(FAILURES)) == 4)
 
