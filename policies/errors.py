@@ -68,4 +68,7 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 
 def drop_frames(error: BaseException) -> None:
     """For an error that something keeps: its frames would hold that, and a request, in a cycle."""
+    earlier = (error.__cause__, error.__context__)  # a library may keep these too
     error.__traceback__ = error.__context__ = error.__cause__ = None
+    for cause in filter(None, earlier):
+        drop_frames(cause)
