@@ -23,6 +23,8 @@ _MEMBERS = {
     "broadcast": (2, 64, "at least two tiers"),
 }
 _FEWEST_CALLS = 3
+# A student makes no call, and a protocol's calls follow its members' settings.
+_CALL_SETTINGS = ("base_url", "api_key", "headers", "params", "litellm", "timeout_s", "samples")
 
 
 class Rates(Settings):
@@ -101,9 +103,7 @@ class Tier(Settings):
     )
     supports: Supports = Field(default_factory=Supports, description="What the tier can take.")
     timeout_s: float = Field(
-        600,
-        gt=0,
-        description="The longest wait for a reply, a whole protocol, or a stream's next piece.",
+        600, gt=0, description="The longest wait for a reply, or for the next piece of a stream."
     )
     samples: int = Field(
         1, ge=1, le=16, description="Ask this many times and use the agreement as a signal."
@@ -133,8 +133,9 @@ class Tier(Settings):
             raise Misfit((), "needs exactly one of `model`, `student: true` and `protocol`")
         if bool(self.protocol) != bool(self.using):
             raise Misfit((), "needs `protocol` and `using` together, or neither")
-        if self.samples > 1 and not self.model:
-            raise Misfit(("samples",), "applies only to a tier with a `model`. Remove it")
+        for name in () if self.model else _CALL_SETTINGS:
+            if getattr(self, name) != Tier.model_fields[name].default:
+                raise Misfit((name,), "applies only to a tier with a `model`. Remove it")
         if self.base_url and self.litellm:
             raise Misfit(
                 ("litellm",), "is unused, as `base_url` is called directly. Use `litellm.api_base`"

@@ -121,11 +121,7 @@ class Tiers:
     async def _run_protocol(self, call: Call) -> None:
         bills: list[Bill] = []
         call.answer = Answer(usage=Usage(), bills=bills, partial=True)  # if it is cancelled
-        try:
-            async with asyncio.timeout(call.tier.timeout_s):
-                answer = await self.converse(protocol(call.tier, self._case), bills)
-        except TimeoutError:
-            answer = Answer(usage=Usage(), error="timeout")
+        answer = await self.converse(protocol(call.tier, self._case), bills)
         usage = Usage.total([bill.usage for bill in bills])
         call.answer = msgspec.structs.replace(answer, usage=usage, bills=bills, latency_ms=0.0)
         if answer.error:

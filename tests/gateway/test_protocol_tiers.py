@@ -52,9 +52,20 @@ def test_a_protocol_that_fails_is_escalated(start_gateway, upstream, tiers):
     assert gateway.post(stream=True).headers["x-tierwise-path"] == "twice,large"
 
 
-def test_a_protocol_that_outlasts_its_timeout_is_cut_off_and_billed(start_gateway, upstream, tiers):
+@pytest.mark.parametrize("name", ["self_correct", "broadcast"])
+def test_a_member_that_hangs_does_not_cost_a_sound_draft(start_gateway, upstream, name):
+    upstream.script = {"small-model": Reply("4"), "medium-model": Reply(delay_s=600)}
+    small, medium, large = upstream.tiers(medium={"timeout_s": 0.2})
+    team = {"name": "team", "protocol": name, "using": ["small", "medium"]}
+    tasks = {"default": {"start": "team"}}
+    response = start_gateway(tiers=[small, medium, team, large], tasks=tasks).post()
+    assert response.headers["x-tierwise-path"] == "team"
+    assert response.json()["choices"][0]["message"]["content"] == "4"
+
+
+def test_a_protocol_whose_author_hangs_is_cut_off_and_billed(start_gateway, upstream, tiers):
     upstream.script["small-model"] = Reply("", delay_s=600)
-    tiers[1]["timeout_s"] = 0.2
+    tiers[0]["timeout_s"] = 0.2
     gateway = start_gateway(tiers=tiers, tasks={"default": {"start": "twice"}})
     cut_off, served = gateway.trace(gateway.post()).attempts
     assert (cut_off.error, served.tier) == ("timeout", "large")

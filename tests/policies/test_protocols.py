@@ -11,8 +11,8 @@ FAILED = {"error": "timeout"}
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
 
 
-def configured(name, using, max_calls=8):
-    team = {"model": "", "protocol": name, "using": using, "max_calls": max_calls}
+def configured(name, using, max_calls=8, **settings):
+    team = {"model": "", "protocol": name, "using": using, "max_calls": max_calls, **settings}
     return make_config(["a", "b", "c", "team", "top"], {"team": team})
 
 
@@ -95,3 +95,12 @@ def test_the_call_limit_holds_and_a_sound_answer_is_never_lost(name, max_calls, 
 def test_a_protocol_that_could_not_run_is_refused(name, using, max_calls, remedy):
     with pytest.raises(ValidationError, match=remedy):
         configured(name, using, max_calls)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"timeout_s": 5}, {"params": {"temperature": 0}}, {"api_key": "key"}, {"samples": 2}],
+)
+def test_a_setting_that_only_its_members_could_follow_is_refused(setting):
+    with pytest.raises(ValidationError, match="applies only to a tier with a `model`"):
+        configured("self_correct", "a", **setting)
