@@ -23,6 +23,8 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
+from tierwise.gateway.upstreams.aiohttp_guard import guard_aiohttp
+
 HeaderPairs = tuple[tuple[str, str], ...]  # of two with one name, the later counts
 
 FAILURES = (ClientError, HttpProcessingError, OSError)
@@ -54,6 +56,7 @@ class Reply:
 
 class Pool:
     def __init__(self) -> None:
+        guard_aiohttp()
         self._loop = asyncio.get_running_loop()
         self._connector = TCPConnector(limit=0)
         self._prepare = lru_cache(maxsize=256)(_prepare)

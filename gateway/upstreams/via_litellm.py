@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tierwise.gateway.config.providers import FETCHES_MEDIA, OPENAI_LIKE, OPENAI_URL
+from tierwise.gateway.upstreams.aiohttp_guard import guard_aiohttp
 from tierwise.gateway.upstreams.direct import refused, too_large, unreachable
 from tierwise.gateway.wire import Fields, encode_json
 from tierwise.policies.config import MEGABYTE
@@ -48,6 +49,7 @@ _COLLECT_AFTER_BYTES = 16 * MEGABYTE
 def load_litellm() -> ModuleType:
     """Takes seconds, so call it in a thread."""
     os.environ.update(_ENVIRONMENT)
+    guard_aiohttp()
     for name in _LOGGERS:
         logging.getLogger(name).disabled = True
     import litellm

@@ -1,16 +1,19 @@
 """The LiteLLM path, in one real gateway process: importing LiteLLM takes seconds."""
 
+import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import openai
 import pytest
 
+from tests.support.bad_replies import FAULTS
 from tests.support.module_gateway import CHAT_TOOLS, WEATHER
 from tests.support.providers import SIGNATURE, THOUGHT, Providers
 from tests.support.serving import eventually, gateway_process, serve_aiohttp, write_config
 from tests.support.spec import assert_valid, events_of
-from tests.support.upstream import Reply, tool_call
+from tests.support.upstream import Reply, respond, tool_call
 from tierwise.gateway.dialects.chat import CHAT
 from tierwise.gateway.upstreams.via_litellm import arguments_for
 from tierwise.policies.errors import UpstreamError
@@ -180,6 +183,23 @@ def test_a_client_cannot_steer_litellm(rig, provider):
         {"type": "file", "file": {"file_id": f"{elsewhere}/paper"}},
     ):
         gateway.post([part], model=provider, stream=True)  # `rig` checks that nothing was fetched
+
+
+def test_a_stray_reply_reaches_nobody_and_a_broken_chunk_fails_at_once(upstream, tmp_path):
+    async def replies_twice(request, body):
+        stray = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}"
+        asyncio.get_running_loop().call_later(0.1, request.transport.write, stray)
+        return await respond(request, body, Reply("First"))
+
+    reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
+    config = {"tiers": upstream.tiers(large=reach | {"timeout_s": 20})[-1:]}
+    with gateway_process(write_config(tmp_path, config)) as gateway:
+        for script, text in ((replies_twice, "First"), (Reply("Second"), "Second")):
+            upstream.script["m"] = script
+            assert text in gateway.post().text
+            time.sleep(0.3)
+        upstream.script["m"], _ = FAULTS["bad chunk size"]
+        assert gateway.post().json()["error"]["code"] == "http_500"
 
 
 def test_media_links_are_kept_from_a_provider_that_would_have_them_fetched_here():

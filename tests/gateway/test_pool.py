@@ -2,12 +2,14 @@
 
 import asyncio
 import gzip
+import socket
 import ssl
 from base64 import b64encode
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
 import uvloop
+from aiohttp.http import StreamWriter
 from yarl import URL
 
 from tests.support.serving import gateway_process, serve_aiohttp, write_config
@@ -16,7 +18,9 @@ from tests.support.upstream import Upstream
 from tierwise.gateway.upstreams.pool import FAILURES, Pool
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
-ZIPPED = gzip.compress(b"ok")
+STRAY = OK.replace(b"ok", b"no")
+TOO_LARGE = OK.replace(b"200 OK", b"413 Too Large")
+ZIPPED = gzip.compress(b"ok", mtime=0)  # it is in a test's name, which workers must agree on
 LARGE = bytes(range(256)) * 100_000  # more than the sockets' buffers hold
 
 
@@ -93,13 +97,27 @@ def test_one_connection_carries_bodies_of_every_size_whole(reply):
     [
         (b"HTTP/1.0 200 OK\r\n\r\nok", True),
         (OK.replace(b"OK\r\n", b"OK\r\nconnection: close\r\n"), False),
-        (OK + OK.replace(b"ok", b"no"), False),
+        (OK + STRAY, False),
     ],
 )
 def test_a_connection_that_is_ended_or_holds_a_stray_reply_is_not_used_again(reply, closes):
     server = Server(reply, closes=closes)
     assert call(server, b"1", b"2") == [(200, b"ok")] * 2
     assert len(server.writers) == 2
+
+
+@pytest.mark.parametrize("stray", [STRAY, STRAY[:-1], b"rubbish\r\n\r\n"])
+def test_what_arrives_on_an_idle_connection_is_not_taken_for_the_next_reply(stray):
+    async def run():
+        async with (server := Server()).pool() as pool:
+            for _ in range(3):
+                reply = await pool.send("POST", server.url, (), b"{}")
+                assert await asyncio.wait_for(reply.content.read(), 5) == b"ok"
+                reply.close()
+                server.writers[-1].write(stray)
+                await asyncio.sleep(0.05)
+
+    uvloop.run(run())
 
 
 def test_the_reply_to_head_has_no_body_whatever_its_length_says():
@@ -116,9 +134,34 @@ def test_only_a_call_that_is_safe_to_repeat_is_sent_again_when_a_connection_drop
 
 
 def test_a_refusal_is_read_though_the_server_stops_reading_the_body():
-    server = Server(OK.replace(b"200 OK", b"413 Too Large"), reads_body=False)
+    server = Server(TOO_LARGE, reads_body=False)
     assert call(server, LARGE, LARGE) == [(413, b"ok")] * 2
     assert len(server.writers) == 2
+
+
+def test_a_refusal_is_read_though_the_server_hangs_up_on_the_body(monkeypatch):
+    """The server acts between two writes, as one in another process may."""
+    write, sent = StreamWriter.write, []
+
+    async def run(listener):
+        async def write_and_be_refused(writer, piece, **options):
+            await write(writer, piece[:100], **options)  # little enough never to wait
+            sent.append(piece)
+            if len(sent) == 2:
+                with listener.accept()[0] as accepted:
+                    accepted.sendall(TOO_LARGE)
+
+        monkeypatch.setattr(StreamWriter, "write", write_and_be_refused)
+        url = URL.build(scheme="http", host="127.0.0.1", port=listener.getsockname()[1])
+        pool = Pool()
+        try:
+            with closing(await pool.send("POST", url, (), LARGE)) as reply:
+                return reply.head.code
+        finally:
+            await pool.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert uvloop.run(run(listener)) == 413
 
 
 def test_the_later_of_two_headers_counts_and_a_user_in_the_url_is_basic_auth():

@@ -18,15 +18,19 @@ def sends(piece, times=1, gap_s=0.0):
     return reply
 
 
-def writes_raw(data):
+def writes_raw(data, later=b""):
     async def reply(request, _body):
         request.transport.write(data)
+        if later:
+            await asyncio.sleep(0.05)
+            request.transport.write(later)
         request.transport.close()
         raise asyncio.CancelledError
 
     return reply
 
 
+CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\n \r\n"
 FAULTS = {
     "hang": (Reply(delay_s=600), "timeout"),
     "trickle": (sends(b"\n", 10_000, 0.02), "timeout"),
@@ -35,6 +39,8 @@ FAULTS = {
     "not http": (writes_raw(b"\x00\xff rubbish\r\n\r\n"), None),
     "cut short": (writes_raw(b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{"), None),
     "bad gzip": (writes_raw(b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\n\r\nrubbish"), None),
+    "bad chunk size": (writes_raw(CHUNKED, later=b"rubbish\r\n"), "reset"),
+    "overlong chunk": (writes_raw(CHUNKED, later=b"1\r\nrubbish\r\n"), "reset"),
     "html": (sends(b"<html>\xff</html>\n\n"), None),
     "bad event": (sends(b"data: {]\n\n"), None),
     "deep": (sends(b'data: {"choices": ' + b"[" * 9000 + b"\n\n"), None),
