@@ -1,6 +1,7 @@
 """Makes aiohttp's client safe against a server that breaks HTTP."""
 
 import aiohttp.connector
+from aiohttp import ClientPayloadError
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError
 
@@ -15,7 +16,11 @@ class _WaryHandler(ResponseHandler):
         super().set_exception(error, *cause)
         body = self._payload
         if isinstance(error, HttpProcessingError) and body and not body.is_eof():
-            body.set_exception(error)
+            # On this type of error, LiteLLM still passes on what had arrived.
+            broken = ClientPayloadError("The reply has a broken chunk.")
+            body.set_exception(broken)
+            # A reader that a chunk's end has just woken waits again without looking.
+            self._loop.call_soon(body.set_exception, broken)
 
 
 def guard_aiohttp() -> None:

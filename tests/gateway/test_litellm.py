@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import openai
 import pytest
 
-from tests.support.bad_replies import FAULTS
+from tests.support.bad_replies import CHUNKED, FAULTS, writes_raw
 from tests.support.module_gateway import CHAT_TOOLS, WEATHER
 from tests.support.providers import SIGNATURE, THOUGHT, Providers
 from tests.support.serving import eventually, gateway_process, serve_aiohttp, write_config
@@ -185,21 +185,36 @@ def test_a_client_cannot_steer_litellm(rig, provider):
         gateway.post([part], model=provider, stream=True)  # `rig` checks that nothing was fetched
 
 
+def lone_tier_config(upstream, folder):
+    reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
+    return write_config(folder, {"tiers": upstream.tiers(large=reach | {"timeout_s": 20})[-1:]})
+
+
 def test_a_stray_reply_reaches_nobody_and_a_broken_chunk_fails_at_once(upstream, tmp_path):
     async def replies_twice(request, body):
         stray = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}"
         asyncio.get_running_loop().call_later(0.1, request.transport.write, stray)
         return await respond(request, body, Reply("First"))
 
-    reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
-    config = {"tiers": upstream.tiers(large=reach | {"timeout_s": 20})[-1:]}
-    with gateway_process(write_config(tmp_path, config)) as gateway:
+    with gateway_process(lone_tier_config(upstream, tmp_path)) as gateway:
         for script, text in ((replies_twice, "First"), (Reply("Second"), "Second")):
             upstream.script["m"] = script
             assert text in gateway.post().text
             time.sleep(0.3)
         upstream.script["m"], _ = FAULTS["bad chunk size"]
         assert gateway.post().json()["error"]["code"] == "http_500"
+
+
+def test_a_whole_stream_is_served_though_its_last_chunk_is_broken(upstream, tmp_path):
+    choice = {"index": 0, "delta": {"content": "All of it"}, "finish_reason": "stop"}
+    events = b"\ndata: %b\n\ndata: [DONE]\n\n" % json.dumps({"choices": [choice]}).encode()
+    last = b"%x\r\n%b\r\nrubbish\r\n" % (len(events), events)
+    upstream.script["m"] = writes_raw(CHUNKED, later=last)
+    with gateway_process(lone_tier_config(upstream, tmp_path)) as gateway:
+        text = gateway.post(stream=True).text
+    assert "All of it" in text
+    assert text.endswith("data: [DONE]\n\n")
+    assert "error" not in text
 
 
 def test_media_links_are_kept_from_a_provider_that_would_have_them_fetched_here():

@@ -41,6 +41,7 @@ FAULTS = {
     "bad gzip": (writes_raw(b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\n\r\nrubbish"), None),
     "bad chunk size": (writes_raw(CHUNKED, later=b"rubbish\r\n"), "reset"),
     "overlong chunk": (writes_raw(CHUNKED, later=b"1\r\nrubbish\r\n"), "reset"),
+    "split chunk": (writes_raw(CHUNKED[:-2], later=b"\r\nrubbish\r\n"), "reset"),
     "html": (sends(b"<html>\xff</html>\n\n"), None),
     "bad event": (sends(b"data: {]\n\n"), None),
     "deep": (sends(b'data: {"choices": ' + b"[" * 9000 + b"\n\n"), None),
