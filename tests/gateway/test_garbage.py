@@ -104,8 +104,7 @@ def test_nor_does_an_audit(start_gateway, kept):
 
 @pytest.mark.parametrize(("prompt", "reply"), [(LARGE, "Hi"), ("Hi", LARGE)], ids=["ask", "reply"])
 def test_what_litellm_leaves_of_large_texts_does_not_pile_up(upstream, tmp_path, prompt, reply):
-    reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
-    config = {"tiers": upstream.tiers(large=reach)[-1:]}
+    config = {"tiers": [upstream.litellm_tier()]}
     with gateway_process(write_config(tmp_path, config)) as gateway:
         process, sizes_mb = psutil.Process(gateway.process.pid), []
         for _ in range(30):

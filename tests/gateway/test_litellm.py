@@ -1,4 +1,4 @@
-"""The LiteLLM path, in one real gateway process: importing LiteLLM takes seconds."""
+"""The LiteLLM path. Most tests share one gateway process: importing LiteLLM takes seconds."""
 
 import asyncio
 import json
@@ -185,18 +185,14 @@ def test_a_client_cannot_steer_litellm(rig, provider):
         gateway.post([part], model=provider, stream=True)  # `rig` checks that nothing was fetched
 
 
-def lone_tier_config(upstream, folder):
-    reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": upstream.url}}
-    return write_config(folder, {"tiers": upstream.tiers(large=reach | {"timeout_s": 20})[-1:]})
-
-
 def test_a_stray_reply_reaches_nobody_and_a_broken_chunk_fails_at_once(upstream, tmp_path):
     async def replies_twice(request, body):
         stray = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}"
         asyncio.get_running_loop().call_later(0.1, request.transport.write, stray)
         return await respond(request, body, Reply("First"))
 
-    with gateway_process(lone_tier_config(upstream, tmp_path)) as gateway:
+    config = {"tiers": [upstream.litellm_tier(timeout_s=20)]}
+    with gateway_process(write_config(tmp_path, config)) as gateway:
         for script, text in ((replies_twice, "First"), (Reply("Second"), "Second")):
             upstream.script["m"] = script
             assert text in gateway.post().text
@@ -210,7 +206,8 @@ def test_a_whole_stream_is_served_though_its_last_chunk_is_broken(upstream, tmp_
     events = b"\ndata: %b\n\ndata: [DONE]\n\n" % json.dumps({"choices": [choice]}).encode()
     last = b"%x\r\n%b\r\nrubbish\r\n" % (len(events), events)
     upstream.script["m"] = writes_raw(CHUNKED, later=last)
-    with gateway_process(lone_tier_config(upstream, tmp_path)) as gateway:
+    config = {"tiers": [upstream.litellm_tier(timeout_s=20)]}
+    with gateway_process(write_config(tmp_path, config)) as gateway:
         text = gateway.post(stream=True).text
     assert "All of it" in text
     assert text.endswith("data: [DONE]\n\n")

@@ -63,6 +63,11 @@ class Upstream:
             for name, price in PRICES.items()
         ]
 
+    def litellm_tier(self, **settings):
+        """A tier that reaches this server through LiteLLM, as the model `m`."""
+        reach = {"base_url": None, "model": "hosted_vllm/m", "litellm": {"api_base": self.url}}
+        return self.tiers(large=reach | settings)[-1]
+
     async def handle(self, request):
         data = await request.read()
         body = json.loads(data)
